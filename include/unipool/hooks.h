@@ -1,0 +1,44 @@
+/* Entry points with the signatures that other libraries dictate. A free trusts unipool's own record
+ * of the block, never the size or device that it is passed. A free that returns nothing reports a
+ * bad pointer on standard error. */
+#ifndef UNIPOOL_HOOKS_H_
+#define UNIPOOL_HOOKS_H_
+
+#include <unipool/unipool.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* torch.cuda.memory.CUDAPluggableAllocator. PyTorch does not check for NULL, so a failure throws
+ * c10::Error through the PyTorch that is loaded. Size 0 gives NULL. */
+UNIPOOL_API void *unipool_torch_alloc(size_t size, int device, unipool_stream stream);
+UNIPOOL_API void unipool_torch_free(void *ptr, size_t size, int device, unipool_stream stream);
+/* For set_record_stream_fn. Ignores NULL and foreign pointers. */
+UNIPOOL_API void unipool_torch_record_stream(void *ptr, unipool_stream stream);
+
+/* The next two pairs get no stream. An allocation waits until its memory is ready on every stream,
+ * and gives NULL on failure. A free comes after all work now queued on the device. */
+
+/* cupy.cuda.memory.CFunctionAllocator. `param` is unused. */
+UNIPOOL_API void *unipool_cupy_alloc(void *param, size_t size, int device);
+UNIPOOL_API void unipool_cupy_free(void *param, void *ptr, int device);
+
+/* ONNX Runtime's gpu_external_alloc and gpu_external_free, on the current device. */
+UNIPOOL_API void *unipool_onnxruntime_alloc(size_t size);
+UNIPOOL_API void unipool_onnxruntime_free(void *ptr);
+
+/* Trims every device in use: gpu_external_empty_cache, and PyTorch's set_reset_fn. */
+UNIPOOL_API void unipool_empty_cache(void);
+
+/* The device memory handler of cuDSS and cuQuantum, on the current device. `context` is unused.
+ * They return a unipool_status, and are ordered as unipool_alloc and unipool_free are. */
+UNIPOOL_API int unipool_handler_alloc(void *context, void **ptr, size_t size,
+                                      unipool_stream stream);
+UNIPOOL_API int unipool_handler_free(void *context, void *ptr, size_t size, unipool_stream stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* UNIPOOL_HOOKS_H_ */

@@ -1,0 +1,169 @@
+#include "lib/core/trace.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "lib/core/message.h"
+#include "lib/core/options.h"
+#include "lib/core/owners.h"
+#include "lib/core/stats.h"
+#include "lib/core/wait.h"
+
+#define HEADER "Thread,Time,Action,Pointer,Size,Stream,Device,Owner,Elapsed,Reserved,Outside\n"
+
+enum { LONGEST_ROW = 512 };
+
+atomic_bool unipool_tracing;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static char wanted[UNIPOOL_OPTION_CAPACITY];
+static int file = -1;
+static off_t written;
+static uint64_t opened_at;
+static char buffer[1 << 16];
+static size_t buffered;
+
+static void close_file(void) {
+  if (file >= 0) close(file);
+  file = -1;
+  buffered = 0;
+  unipool_tracing = false;
+}
+
+/* A write that fails is cut back to its last whole row, and ends the trace. */
+static void flush(void) {
+  for (size_t done = 0; done < buffered;) {
+    ssize_t count = write(file, buffer + done, buffered - done);
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) {
+      unipool_warn("the trace %s ends here: %s", wanted, strerror(errno));
+      while (done && buffer[done - 1] != '\n') done--;
+      (void)!ftruncate(file, written + (off_t)done);
+      close_file();
+      return;
+    }
+    done += (size_t)count;
+  }
+  written += (off_t)buffered;
+  buffered = 0;
+}
+
+static void lock_trace(void) { pthread_mutex_lock(&lock); }
+static void unlock_trace(void) { pthread_mutex_unlock(&lock); }
+
+/* The child opens a file of its own if it goes on to start a device. */
+static void leave_file_to_parent(void) {
+  close_file();
+  wanted[0] = '\0';
+  unlock_trace();
+}
+
+static void watch_forks(void) { pthread_atfork(lock_trace, unlock_trace, leave_file_to_parent); }
+
+__attribute__((destructor)) void unipool_trace_flush(void) {
+  if (!unipool_trace_is_on()) return;
+  lock_trace();
+  flush();
+  unlock_trace();
+}
+
+/* The first process to lock `path` writes there. Any other puts its id before the extension. */
+static int claim_file(const char *path) {
+  const int flags = O_WRONLY | O_CREAT | O_CLOEXEC;
+  int claimed = open(path, flags, 0666);
+  if (claimed < 0) return -1;
+  if (!flock(claimed, LOCK_EX | LOCK_NB) || errno != EWOULDBLOCK) {
+    (void)!ftruncate(claimed, 0);
+    return claimed;
+  }
+  close(claimed);
+  const char *extension = strrchr(path, '.');
+  if (!extension || strchr(extension, '/')) extension = path + strlen(path);
+  char own[UNIPOOL_OPTION_CAPACITY + 16];
+  snprintf(own, sizeof own, "%.*s.%d%s", (int)(extension - path), path, (int)getpid(), extension);
+  return open(own, flags | O_TRUNC, 0666);
+}
+
+static unipool_status switch_to(const char *path) {
+  int next = *path ? claim_file(path) : -1;
+  if (*path && next < 0) {
+    return unipool_fail(UNIPOOL_INVALID_ARGUMENT,
+                        "UNIPOOL_TRACE (option trace): cannot write %.512s: %s", path,
+                        strerror(errno));
+  }
+  flush();
+  close_file();
+  memcpy(wanted, path, strlen(path) + 1);
+  if (next < 0) return UNIPOOL_OK;
+  file = next;
+  written = 0;
+  opened_at = unipool_now();
+  unipool_tracing = true;
+  buffered = (size_t)snprintf(buffer, sizeof buffer, HEADER);
+  flush();
+  return UNIPOOL_OK;
+}
+
+unipool_status unipool_trace_follow_option(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, watch_forks);
+  char path[UNIPOOL_OPTION_CAPACITY];
+  UNIPOOL_TRY(unipool_get_option("trace", path, sizeof path));
+  lock_trace();
+  unipool_status status = strcmp(path, wanted) ? switch_to(path) : UNIPOOL_OK;
+  unlock_trace();
+  return status;
+}
+
+static void write_row(const char *action, unipool_block_info block, const char *owner,
+                      const char *totals) {
+  struct timespec now;
+  struct tm clock;
+  uintptr_t stream = block.stream == UNIPOOL_NO_STREAM ? 0 : (uintptr_t)block.stream;
+  lock_trace();
+  if (buffered > sizeof buffer - LONGEST_ROW) flush();
+  if (file >= 0) {
+    clock_gettime(CLOCK_REALTIME, &now);
+    localtime_r(&now.tv_sec, &clock);
+    buffered += (size_t)snprintf(
+        buffer + buffered, LONGEST_ROW,
+        "%ld,%02d:%02d:%02d.%06ld,%s,0x%" PRIxPTR ",%zu,0x%" PRIxPTR ",%d,%s,%" PRIu64 ",%s\n",
+        syscall(SYS_gettid), clock.tm_hour, clock.tm_min, clock.tm_sec, now.tv_nsec / 1000, action,
+        (uintptr_t)block.ptr, block.size, stream, block.device, owner,
+        (unipool_now() - opened_at) / 1000, totals);
+  }
+  unlock_trace();
+}
+
+void unipool_trace_block(const char *action, const unipool_block *block, unipool_stream stream) {
+  unipool_block_info info = unipool_block_describe(block);
+  if (stream != UNIPOOL_NO_STREAM) info.stream = stream;
+  write_row(action, info, unipool_owner_name(UNIPOOL_PEEK(block->owner)), ",");
+}
+
+/* An empty allocation and its free, so that a reader who knows only RMM's actions can pass over it.
+ */
+void unipool_trace_sample(int device, const unipool_stats *stats) {
+  char totals[48];
+  snprintf(totals, sizeof totals, "%" PRIu64 ",%" PRIu64, stats->reserved, stats->outside);
+  unipool_block_info nothing = {.device = device};
+  unipool_label outsiders = unipool_outsiders();
+  write_row("allocate", nothing, outsiders.text, totals);
+  write_row("free", nothing, outsiders.text, ",");
+}
+
+/* The process may be about to end, so the failure and the totals behind it go to disk now. */
+void unipool_trace_failure(const unipool_request *request) {
+  unipool_stats stats = unipool_stats_gather(unipool_device_started(request->device));
+  unipool_trace_sample(request->device, &stats);
+  unipool_block_info wanted_block = {NULL, request->size, request->device, request->stream};
+  write_row("allocate failure", wanted_block, unipool_owner_name(request->owner), ",");
+  unipool_trace_flush();
+}
