@@ -1,0 +1,143 @@
+// Drivers, devices and kinds of memory that one real card cannot show.
+#include "tests/core/support.h"
+#include "tests/fake_driver/control.h"
+
+namespace {
+
+using namespace support;
+
+TEST(Platform, P1AnOldDriverIsNamed) {
+  set_variable("FAKE_CUDA_VERSION", 11010);
+  EXPECT_EQ(wrap_alloc(1, 0, nullptr).status, UNIPOOL_UNAVAILABLE);
+  EXPECT_MENTIONS(unipool_last_error(), "CUDA 11.1, and memory pools need 11.2");
+}
+
+TEST(Platform, P1NoGpuIsNamed) {
+  set_variable("FAKE_CUDA_DEVICES", 0);
+  EXPECT_EQ(wrap_alloc(1, 0, nullptr).status, UNIPOOL_UNAVAILABLE);
+  EXPECT_MENTIONS(unipool_last_error(), "CUDA_ERROR_NO_DEVICE");
+  EXPECT_EQ(wrap_trim(UNIPOOL_ALL_DEVICES), UNIPOOL_OK);
+}
+
+TEST(Platform, P1ADeviceWithoutPoolsGetsCachedPlainAllocations) {
+  set_variable("FAKE_CUDA_POOLS", 0);
+  use_device();
+  testing::internal::CaptureStderr();
+  for (int i = 0; i < 3; i++) release(alloc(kKiB));
+  EXPECT_MENTIONS(testing::internal::GetCapturedStderr(), "no memory pools");
+  EXPECT_EQ(fake_cuda_calls("cuMemAlloc_v2"), 1U);
+  for (int i = 0; i < 3; i++) {
+    void *ptr = alloc(share(0.7));
+    put(ptr, 1, nullptr);
+    release(ptr);
+  }
+  unipool_pool pool = nullptr;
+  EXPECT_EQ(unipool_get_pool(&pool, 0), UNIPOOL_UNSUPPORTED);
+  expect_nothing_held();
+}
+
+TEST(Platform, ThreadsThatStartTogetherShareOneDevice) {
+  std::vector<std::thread> threads(8);
+  for (std::thread &thread : threads) thread = std::thread([] { alloc(kKiB); });
+  for (std::thread &thread : threads) thread.join();
+  EXPECT_EQ(fake_cuda_calls("cuDevicePrimaryCtxRetain"), 1U);
+  EXPECT_EQ(stats().allocated, 8 * kKiB);
+}
+
+TEST(Platform, TheLibraryWorksAfterADeviceReset) {
+  use_device();
+  CUstream stream = new_stream();
+  release(alloc_as(UNIPOOL_KEPT, kKiB, stream), stream);
+  void *survivor = alloc(100 * kMiB, stream);
+  MUST(cuDevicePrimaryCtxReset_v2(0));
+  release(survivor);
+  expect_nothing_held();
+}
+
+class Version : public testing::TestWithParam<int> {
+ protected:
+  Version() { set_variable("FAKE_CUDA_VERSION", GetParam()); }
+};
+INSTANTIATE_TEST_SUITE_P(Drivers, Version,
+                         testing::Values(11020, 11080, 12000, 12040, 12080, 13000));
+
+TEST_P(Version, AReusedHandleIsSafeAndTheCacheServesWhatItCan) {
+  use_device();
+  for (int i = 0; i < 4; i++) {
+    CUstream stream = new_stream();
+    void *ptr = alloc(kKiB, stream);
+    put(ptr, i, stream);
+    release(ptr, stream);
+    MUST(cuStreamDestroy_v2(stream));
+  }
+  CUstream kept = new_stream();
+  for (int i = 0; i < 2; i++) {
+    release(alloc(kKiB));
+    release(alloc_as(UNIPOOL_KEPT, kKiB, kept), kept);
+  }
+  EXPECT_EQ(stats().hits, 2U);
+  expect_nothing_held();
+  EXPECT_EQ(fake_cuda_outstanding(), 0U);
+}
+
+TEST_P(Version, TheWaitIsBounded) {
+  use_device();
+  MUST(wrap_set_option("wait", "0"));
+  alloc(share(0.6));
+  Gate stuck(new_stream());
+  EXPECT_EQ(wrap_alloc(share(0.6), 0, nullptr).status, UNIPOOL_OUT_OF_MEMORY);
+  EXPECT_TRUE(stuck.holds());
+  stuck.open();
+  MUST(cuCtxSynchronize());
+}
+
+TEST_P(Version, ManagedMemoryMayExceedTheCard) {
+  setenv("UNIPOOL_POOL", "managed", 1);
+  use_device();
+  void *ptr = alloc(share(1.5));
+  put(ptr, 6, nullptr);
+  EXPECT_EQ(get(ptr, nullptr), 6U);
+  EXPECT_EQ(fake_cuda_calls("cuMemAllocManaged"), GetParam() < 13000);
+  EXPECT_EQ(fake_cuda_calls("cuMemPoolCreate"), GetParam() >= 13000);
+  release(ptr);
+  expect_nothing_held();
+}
+
+TEST_P(Version, APrivatePoolKeepsToTheLimit) {
+  setenv("UNIPOOL_POOL", "private", 1);
+  setenv("UNIPOOL_LIMIT", "100M", 1);
+  alloc(60 * kMiB);
+  EXPECT_EQ(wrap_alloc(60 * kMiB, 0, nullptr).status, UNIPOOL_OUT_OF_MEMORY);
+}
+
+class TwoDevices : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(Peers, TwoDevices, testing::Values(0, 1));
+
+TEST_P(TwoDevices, P2TheBytesArrive) {
+  set_variable("FAKE_CUDA_DEVICES", 2);
+  set_variable("FAKE_CUDA_PEERS", GetParam());
+  use_device(1);
+  CUstream far = new_stream();
+  use_device(0);
+  CUstream near = new_stream();
+  for (size_t size : {kKiB, 100 * kMiB}) {
+    void *from = alloc(size, near, 0);
+    void *to = alloc(size, far, 1);
+    EXPECT_EQ(stats(1).allocated, size);
+    put(from, 8, near);
+    order_after(far, near);
+    copy(to, from, far);
+    if (GetParam()) put(from, 1, far);
+    MUST(wrap_record_stream(from, far));
+    release(from, near);
+    void *next = alloc(size, near, 0);
+    put(next, 2, near);
+    EXPECT_EQ(get(to, far), 8U);
+    release(next, near);
+    release(to, far);
+  }
+  expect_nothing_held(0);
+  expect_nothing_held(1);
+}
+
+}  // namespace

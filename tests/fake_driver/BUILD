@@ -1,0 +1,35 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+
+package(default_visibility = ["//:__subpackages__"])
+
+cc_library(
+    name = "cuda_api",
+    hdrs = ["cuda.h"],
+    deps = ["//lib:internal_headers"],
+)
+
+cc_binary(
+    name = "libcuda.so.1",
+    testonly = True,
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    copts = ["-O2"],
+    linkopts = [
+        "-pthread",
+        "-Wl,-soname,libcuda.so.1",
+    ],
+    linkshared = True,
+    deps = [":cuda_api"],
+)
+
+# The core's dlopen finds this one, because it is already loaded under the driver's soname.
+cc_library(
+    name = "fake_driver",
+    testonly = True,
+    srcs = [":libcuda.so.1"],
+    hdrs = ["control.h"],
+    linkstatic = True,
+    deps = [":cuda_api"],
+)

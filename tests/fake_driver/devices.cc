@@ -1,0 +1,227 @@
+// Start-up, devices, contexts and the controls.
+#include <pthread.h>
+
+#include <array>
+#include <condition_variable>
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <string>
+
+#include "tests/fake_driver/control.h"
+#include "tests/fake_driver/model.h"
+
+struct CUctx_st {
+  unsigned long long id = 0;  // 0 while inactive
+};
+
+namespace fake {
+namespace {
+
+struct State {
+  std::mutex lock;
+  std::condition_variable_any changed;
+  std::map<std::string, uint64_t> calls;
+  uint64_t total_calls = 0;
+  int64_t calls_to_failure = 0;
+  CUresult failure = CUDA_SUCCESS;
+  bool started = false;
+  bool forked = false;
+  bool shut_down = false;
+  unsigned long long contexts_made = 0;
+  std::array<CUctx_st, 8> contexts;
+};
+
+// Never destroyed, because calls can come during exit.
+State &state() {
+  static auto *instance = new State;
+  return *instance;
+}
+
+thread_local std::array<CUcontext, 16> context_stack;
+thread_local size_t context_depth = 0;
+
+int variable(const char *name, int fallback) {
+  const char *value = getenv(name);
+  return value ? static_cast<int>(strtol(value, nullptr, 10)) : fallback;
+}
+
+CUresult check_device(int device) {
+  if (!state().started) return kNotInitialized;
+  return device >= 0 && device < settings().devices ? CUDA_SUCCESS : kInvalidDevice;
+}
+
+}  // namespace
+
+const Settings &settings() {
+  static const Settings read = {
+      variable("FAKE_CUDA_VERSION", 13000), variable("FAKE_CUDA_DEVICES", 1),
+      static_cast<uint64_t>(variable("FAKE_CUDA_MIB", 2048)) << 20,
+      variable("FAKE_CUDA_POOLS", 1) != 0, variable("FAKE_CUDA_PEERS", 1) != 0};
+  return read;
+}
+
+void violation(const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  fputs("stand-in driver: ", stderr);
+  vfprintf(stderr, format, arguments);
+  fputc('\n', stderr);
+  va_end(arguments);
+  abort();
+}
+
+Call::Call(const char *name, uint64_t *&counter, int since) : lock_(state().lock) {
+  State &all = state();
+  if (all.forked) violation("%s was called in a forked child", name);
+  if (since > settings().version) violation("%s is newer than the driver", name);
+  lock_.lock();
+  if (!counter) counter = &all.calls[name];
+  ++*counter;
+  all.total_calls++;
+  if (all.calls_to_failure && !--all.calls_to_failure) injected_ = all.failure;
+  if (all.shut_down) injected_ = CUDA_ERROR_DEINITIALIZED;
+}
+
+void wait_until(const std::function<bool()> &done) { state().changed.wait(state().lock, done); }
+
+void under_lock_and_wake(const std::function<void()> &action) {
+  std::lock_guard<std::mutex> held(state().lock);
+  action();
+  state().changed.notify_all();
+}
+
+CUcontext context_of(int device) { return &state().contexts.at(device); }
+
+CUresult current_device(int &device) {
+  if (!context_depth) return kInvalidContext;
+  CUcontext context = context_stack.at(context_depth - 1);
+  device = static_cast<int>(context - context_of(0));
+  return context->id ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+}
+
+}  // namespace fake
+
+using namespace fake;
+
+uint64_t fake_cuda_calls(const char *name) {
+  std::lock_guard<std::mutex> held(state().lock);
+  return name ? state().calls[name] : state().total_calls;
+}
+
+int64_t fake_cuda_fail_call(int64_t nth, int result) {
+  std::lock_guard<std::mutex> held(state().lock);
+  std::swap(nth, state().calls_to_failure);
+  state().failure = static_cast<CUresult>(result);
+  return nth;
+}
+
+CUresult cuDriverGetVersion(int *version) {
+  FAKE_CALL(0);
+  *version = settings().version;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned) {
+  FAKE_CALL(0);
+  if (!settings().devices) return kNoDevice;
+  if (!state().started) {
+    pthread_atfork(nullptr, nullptr, [] { state().forked = true; });
+    atexit([] { under_lock_and_wake([] { state().shut_down = true; }); });
+  }
+  state().started = true;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult result, const char **name) {
+  *name = result == kNoDevice                  ? "CUDA_ERROR_NO_DEVICE"
+          : result == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY"
+                                               : "CUDA_ERROR_UNKNOWN";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count) {
+  FAKE_CALL(0);
+  *count = settings().devices;
+  return check_device(0);
+}
+
+CUresult cuDeviceGetName(char *name, int capacity, CUdevice device) {
+  FAKE_CALL(0);
+  snprintf(name, capacity, "Stand-in GPU");
+  return check_device(device);
+}
+
+CUresult cuDeviceTotalMem_v2(size_t *total, CUdevice device) {
+  FAKE_CALL(0);
+  *total = settings().capacity;
+  return check_device(device);
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+  FAKE_CALL(0);
+  if (attribute != CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) return kNotSupported;
+  *value = settings().pools;
+  return check_device(device);
+}
+
+CUresult cuDeviceCanAccessPeer(int *possible, CUdevice device, CUdevice peer) {
+  FAKE_CALL(0);
+  *possible = settings().peers && device != peer;
+  FAKE_TRY(check_device(device));
+  return check_device(peer);
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+  FAKE_CALL(0);
+  FAKE_TRY(check_device(device));
+  *context = context_of(device);
+  if (!(*context)->id) (*context)->id = ++state().contexts_made;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice device) {
+  FAKE_CALL(0);
+  FAKE_TRY(synchronize_device(device));
+  destroy_streams_and_events(device);
+  context_of(device)->id = 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetId(CUcontext context, unsigned long long *id) {
+  FAKE_CALL(12000);
+  *id = context->id;
+  return *id ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context) {
+  FAKE_CALL(0);
+  *context = context_depth ? context_stack.at(context_depth - 1) : nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  FAKE_CALL(0);
+  if (context_depth) context_depth--;
+  if (context) context_stack.at(context_depth++) = context;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent_v2(CUcontext context) {
+  FAKE_CALL(0);
+  context_stack.at(context_depth++) = context;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent_v2(CUcontext *context) {
+  FAKE_CALL_ALWAYS(0);
+  if (!context_depth) violation("a context was popped that was never pushed");
+  *context = context_stack.at(--context_depth);
+  return call.injected();
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+  FAKE_CALL(0);
+  return current_device(*device);
+}

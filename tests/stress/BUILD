@@ -1,0 +1,60 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+
+package(default_testonly = True)
+
+cc_library(
+    name = "model",
+    srcs = ["model.cc"],
+    hdrs = ["model.h"],
+    copts = ["-O2"],
+    linkstatic = True,
+    deps = ["//tests/core:support"],
+)
+
+cc_test(
+    name = "model_test",
+    srcs = ["model_test.cc"],
+    deps = [
+        ":model",
+        "//:unipool",
+        "//tests/core:main",
+    ],
+)
+
+cc_test(
+    name = "faults_test",
+    srcs = ["faults_test.cc"],
+    linkopts = ["-Wl,--wrap=malloc,--wrap=calloc,--wrap=aligned_alloc,--wrap=pthread_create"],
+    linkstatic = True,
+    deps = [
+        "//lib:objects",
+        "//tests/core:main",
+        "//tests/core:support",
+    ],
+)
+
+cc_test(
+    name = "scale_test",
+    srcs = ["scale_test.cc"],
+    # It reads the C library's heap statistics, which a sanitizer's allocator bypasses.
+    tags = ["no_sanitizer"],
+    deps = [
+        "//:unipool",
+        "//tests/core:main",
+        "//tests/core:support",
+    ],
+)
+
+[
+    cc_binary(
+        name = source.removesuffix(".cc"),
+        srcs = [source],
+        linkopts = ["-fsanitize=fuzzer"],
+        tags = ["manual"],
+        deps = [
+            ":model",
+            "//:unipool",
+        ],
+    )
+    for source in glob(["fuzz_*.cc"])
+]
