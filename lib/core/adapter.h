@@ -82,6 +82,9 @@ UNIPOOL_API const char *unipool_adapter_option_name(int index);
 /* Whether there is a driver library to load. Does not start CUDA. */
 UNIPOOL_API bool unipool_adapter_driver_present(void);
 
+/* Whether anyone has given this thread a context. Does not load or start CUDA. */
+UNIPOOL_API bool unipool_adapter_context_exists(void);
+
 /* These start the driver, and create no context. */
 UNIPOOL_API unipool_status unipool_adapter_describe_driver(int *version, int *devices);
 UNIPOOL_API unipool_status unipool_adapter_describe_device(int device, char *name, int capacity,

@@ -120,7 +120,8 @@ static unipool_status recover_from_reset(unipool_device *device) {
   if (was_reset(device)) {
     CUcontext context;
     unipool_scope scope;
-    device->drain = device->ready = NULL;
+    device->drain = NULL;
+    device->ready = NULL;
     unipool_lanes_forget_streams(device);
     unipool_captures_forget_events(device);
     result = unipool_cuda.context_retain(&context, device->ordinal);

@@ -97,3 +97,12 @@ unipool_status unipool_driver_status(CUresult result, const char *doing) {
 }
 
 bool unipool_adapter_driver_present(void) { return dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL) != NULL; }
+
+bool unipool_adapter_context_exists(void) {
+  void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_NOLOAD);
+  void *address = library ? dlsym(library, "cuCtxGetCurrent") : NULL;
+  CUresult (*context_current)(CUcontext *);
+  CUcontext context = NULL;
+  memcpy(&context_current, &address, sizeof address);
+  return context_current && !context_current(&context) && context;
+}

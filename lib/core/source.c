@@ -189,7 +189,7 @@ bool unipool_source_spill(unipool_device *device, unipool_block **taken, size_t 
   unipool_block *block = *taken = size <= allowed ? unipool_block_new(size) : NULL;
   if (!block) return false;
   void *address = NULL;
-  if ((device->spilled += block->size) > allowed ||
+  if (atomic_fetch_add(&device->spilled, size) + size > allowed ||
       unipool_cuda.host_alloc(&address, block->size,
                               CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP)) {
     device->spilled -= block->size;

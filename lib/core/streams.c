@@ -132,7 +132,8 @@ unipool_status unipool_lane_bind(unipool_device *device, const unipool_view *vie
 
 void unipool_lanes_init(unipool_device *device) {
   unipool_lane *legacy = &device->lanes[0];
-  legacy->key = device->lane_keys[0] = UNIPOOL_LEGACY_KEY;
+  legacy->key = UNIPOOL_LEGACY_KEY;
+  device->lane_keys[0] = UNIPOOL_LEGACY_KEY;
   legacy->kept = legacy->caches = true;
   legacy->epoch = 1;
   legacy->stream_device = (uint8_t)device->ordinal;

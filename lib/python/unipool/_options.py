@@ -1,0 +1,70 @@
+"""Options as Python values. The table itself is in the C core."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+from ._core import check, library
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+
+def names() -> list[str]:
+    found: list[str] = []
+    while name := library.unipool_adapter_option_name(len(found)):
+        found.append(name.decode())
+    return found
+
+
+def get(name: str) -> str:
+    value = ctypes.create_string_buffer(4096)
+    check(library.unipool_get_option(name.encode(), value, ctypes.c_size_t(len(value))))
+    return os.fsdecode(value.value)
+
+
+def excluded() -> set[str]:
+    return set(get("exclude").lower().replace(",", " ").split())
+
+
+def _set(name: str, value: object) -> None:
+    if isinstance(value, list | tuple | set):
+        value = ",".join(map(str, value))
+    elif isinstance(value, float):
+        value = f"{value:f}"
+    elif value is False:
+        value = "" if name in ("trace", "exclude", "build_dir") else "off"
+    text = os.fsencode(value if isinstance(value, os.PathLike) else str(value))
+    if b"\0" in text:
+        raise ValueError(f"option {name} cannot contain a NUL character")
+    check(library.unipool_set_option(name.encode(), text))
+
+
+def apply(options: Mapping[str, object]) -> None:
+    """Sets all of `options` or none, and checks the variables too."""
+    from .frameworks import MODULES
+
+    before = {}
+    try:
+        # The trace comes last, because opening it replaces a file.
+        for name, value in sorted(options.items(), key=lambda item: item[0] == "trace"):
+            if value is None:
+                continue
+            try:
+                previous = get(name)
+            except ValueError:
+                previous = ""
+            _set(name, value)
+            before[name] = previous
+        if unknown := excluded() - MODULES.keys():
+            raise ValueError(
+                f"UNIPOOL_EXCLUDE (option exclude) names {', '.join(sorted(unknown))}; "
+                f"the frameworks are {', '.join(MODULES)}"
+            )
+        check(library.unipool_adapter_load_options())
+    except Exception:
+        for name, previous in before.items():
+            _set(name, previous)
+        raise

@@ -1,0 +1,2 @@
+/* See host_defines.h. The real one only checks the compiler that nvcc uses. */
+#pragma once

@@ -1,0 +1,61 @@
+"""Builds libunipool.so and the CuPy allocator with a C compiler alone."""
+
+import shutil
+from glob import glob
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+HEADERS = sorted(glob("include/unipool/*.h") + glob("lib/core/*.h"))
+TORCH_SOURCES = [*glob("lib/torch/*.*"), *glob("lib/torch/crt/*.h"), "lib/core/adapter.h"]
+
+core = Extension(
+    "unipool.libunipool",
+    sorted(glob("lib/core/*.c") + glob("lib/hooks/*.c")),
+    depends=[*HEADERS, "lib/exports.map"],
+    include_dirs=[".", "include"],
+    define_macros=[("_GNU_SOURCE", None)],
+    extra_compile_args=["-std=c11", "-O2", "-fexceptions", "-fvisibility=hidden"],
+    extra_link_args=[
+        "-pthread",
+        "-ldl",
+        "-Wl,-soname,libunipool.so,-z,nodelete,--version-script=lib/exports.map",
+    ],
+)
+cupy_allocator = Extension(
+    "unipool._cupy_allocator",
+    ["lib/cupy/allocator.c"],
+    depends=HEADERS,
+    include_dirs=[".", "include"],
+    libraries=["unipool"],
+    extra_link_args=["-Wl,-rpath,$ORIGIN"],
+    py_limited_api=True,
+)
+
+
+class Build(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        if fullname.endswith("libunipool"):
+            return fullname.replace(".", "/") + ".so"
+        return str(super().get_ext_filename(fullname))
+
+    def build_extensions(self) -> None:
+        package = Path(self.get_ext_fullpath(core.name)).parent
+        cupy_allocator.library_dirs = [str(package)]
+        # A Python's own library folder is often among the flags, and has no place in a wheel.
+        self.compiler.linker_so = [f for f in self.compiler.linker_so if "-rpath" not in f]
+        self.parallel = None
+        super().build_extensions()
+        shutil.copytree("include", package / "include", dirs_exist_ok=True)
+        for source in TORCH_SOURCES:
+            copy = package / "source" / source
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+
+
+setup(
+    ext_modules=[core, cupy_allocator],
+    cmdclass={"build_ext": Build},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
