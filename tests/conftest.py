@@ -32,6 +32,7 @@ def pytest_pyfunc_call(pyfuncitem):
             "--inside",
             "-qsrs",
             "--tb=short",
+            "--disable-warnings",
             "-p",
             "no:cacheprovider",
             pyfuncitem.nodeid,

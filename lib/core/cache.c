@@ -15,7 +15,7 @@ uint64_t unipool_cache_bytes(const unipool_device *device) {
 }
 
 bool unipool_cache_admits(const unipool_device *device, size_t size) {
-  return size <= device->cache_limit / (size > UNIPOOL_LARGEST_CLASS ? 4 : 1);
+  return size <= device->cache_limit / (size > UNIPOOL_LARGEST_CLASS ? 2 : 1);
 }
 
 static void return_spare_allowance(unipool_device *device, unipool_lane *lane) {

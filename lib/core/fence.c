@@ -22,6 +22,10 @@ void unipool_fence_release(unipool_device *device, unipool_block *block, unipool
   bool in_order = stream != UNIPOOL_NO_STREAM && block->kind == UNIPOOL_FROM_POOL;
   if (in_order && !unipool_source_give(device, block, stream)) return;
   block->fences |= unipool_device_bit(device->ordinal) | unipool_device_bit(block->stream_device);
+  /* The drain stream may have been waiting for any device, which the block no longer records. */
+  for (int ordinal = 0; stream == device->drain && ordinal < unipool_cuda.devices; ordinal++) {
+    if (unipool_device_started(ordinal)) block->fences |= unipool_device_bit(ordinal);
+  }
   device->orphaned += block->size;
   device->orphan_count++;
   push(device, block);

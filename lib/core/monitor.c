@@ -55,6 +55,9 @@ static void look_at(unipool_device *device, watch *state) {
 static void *run(void *unused) {
   static watch watches[UNIPOOL_MAX_DEVICES];
   for (ticking = true; !exiting; ticking = true) {
+    /* Or reading the pool's counters would break any other thread's capture. */
+    if (unipool_cuda.swap_capture_mode(&(CUstreamCaptureMode){CU_STREAM_CAPTURE_MODE_RELAXED}))
+      break;
     for (int ordinal = 0; ordinal < unipool_cuda.devices; ordinal++) {
       unipool_device *device = unipool_device_started(ordinal);
       if (device) look_at(device, &watches[ordinal]);

@@ -13,7 +13,7 @@ typedef struct unipool_totals {
 /* Finds or creates the device's pool, and opens it to peers. */
 unipool_status unipool_source_open(unipool_device *device);
 
-/* The driver's figures, or our own where it has none. Needs no scope. */
+/* The driver's figures, or our own where it has none. */
 unipool_totals unipool_source_totals(const unipool_device *device);
 unipool_totals unipool_source_peaks(const unipool_device *device);
 unipool_status unipool_source_reset_peaks(unipool_device *device);

@@ -81,15 +81,20 @@ unipool_status unipool_get_owner_stats(unipool_owner_stats *out, int ordinal, un
 
 unipool_status unipool_reset_peaks(int ordinal) {
   unipool_device *device;
-  UNIPOOL_TRY(unipool_device_start(&device, ordinal));
+  unipool_scope scope;
+  UNIPOOL_TRY(unipool_device_enter(&device, ordinal, &scope));
   unipool_gauge_reset_peaks(device);
-  return unipool_source_reset_peaks(device);
+  unipool_status status = unipool_source_reset_peaks(device);
+  unipool_scope_leave(&scope);
+  return status;
 }
 
 uint64_t unipool_adapter_idle_bytes(int ordinal) {
   const unipool_device *device = unipool_device_started(ordinal);
-  if (!device || unipool_forked) return 0;
+  unipool_scope scope;
+  if (!device || unipool_forked || unipool_scope_enter(&scope, device->context)) return 0;
   unipool_totals totals = unipool_source_totals(device);
+  unipool_scope_leave(&scope);
   return totals.reserved - totals.used + unipool_cache_bytes(device) + device->orphaned;
 }
 

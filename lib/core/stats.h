@@ -4,7 +4,7 @@
 
 #include "lib/core/device.h"
 
-/* Everything but device_free, which needs a scope and is slow. */
+/* Everything but device_free, which is slow to read. Needs a scope, or a relaxed thread. */
 unipool_stats unipool_stats_gather(const unipool_device *device);
 
 /* Sets the thread's message. Needs a scope in the device's context. */

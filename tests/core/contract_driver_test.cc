@@ -44,7 +44,7 @@ class Driver : public OnDevice {
 };
 
 TEST_F(Driver, ReservesInStepsOf32MiB) {
-  take_and_free(1);
+  take_and_free(4);
   EXPECT_EQ(reserved(), 32 * kMiB);
 }
 
@@ -97,6 +97,18 @@ TEST_F(Driver, AStreamsIdOrAContextsEventBreaksACapture) {
   begin_capture(a);
   EXPECT_NE(cuCtxRecordEvent(context, event), CUDA_SUCCESS);
   EXPECT_FALSE(capture_survives());
+}
+
+TEST_F(Driver, ReadingThePoolBreaksACaptureUnlessTheThreadIsRelaxed) {
+  uint64_t bytes = 0;
+  begin_capture(a);
+  cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &bytes);
+  EXPECT_FALSE(capture_survives());
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  MUST(cuThreadExchangeStreamCaptureMode(&mode));
+  begin_capture(a);
+  reserved();
+  EXPECT_TRUE(capture_survives());
 }
 
 TEST_F(Driver, TimingACapturedEventTellsWhetherTheCaptureIsOpen) {

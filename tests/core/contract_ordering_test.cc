@@ -240,6 +240,20 @@ TEST_F(Graphs, OtherWorkLeavesAKnownCaptureIntact) {
   expect_released_with(exec);
 }
 
+TEST_F(Graphs, NoQuestionOrSettingBreaksACapture) {
+  unipool_pool pool = nullptr;
+  unipool_owner_stats owner;
+  begin_capture(a);
+  void *ptr = alloc(kKiB, b);
+  EXPECT_GT(unipool_adapter_idle_bytes(0), 0U);
+  MUST(unipool_get_pool(&pool, 0));
+  MUST(unipool_reset_peaks(0));
+  MUST(wrap_owner_stats(&owner, 0, "c"));
+  MUST(wrap_set_option("limit", "50%"));
+  release(ptr, b);
+  expect_released_with(end_capture(a));
+}
+
 TEST_F(Graphs, TheLegacyStreamIsLeftAloneWhileABlockingStreamCaptures) {
   CUstream blocking = new_stream(0);
   void *older = alloc(share(0.05));

@@ -113,6 +113,19 @@ TEST_P(Version, APrivatePoolKeepsToTheLimit) {
 class TwoDevices : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(Peers, TwoDevices, testing::Values(0, 1));
 
+TEST(Platform, ASpilledBlockWaitsForAnotherDevicesStream) {
+  set_variable("FAKE_CUDA_DEVICES", 2);
+  setenv("UNIPOOL_LIMIT", "1M", 1);
+  setenv("UNIPOOL_SPILL", "8M", 1);
+  use_device(1);
+  CUstream far = new_stream();
+  void *ptr = alloc(2 * kMiB, nullptr, 0);
+  MUST(unipool_adapter_record(ptr, far, 1, UNIPOOL_HELD));
+  put(ptr, 1, far);
+  release(ptr);
+  expect_nothing_held(0);
+}
+
 TEST_P(TwoDevices, P2TheBytesArrive) {
   set_variable("FAKE_CUDA_DEVICES", 2);
   set_variable("FAKE_CUDA_PEERS", GetParam());

@@ -24,6 +24,8 @@ std::vector<CUgraph> &open_graphs() {
   return *instance;
 }
 
+thread_local auto capture_mode = static_cast<CUstreamCaptureMode>(0);
+
 CUgraph graph_of(const Stream &stream) {
   return *std::find_if(open_graphs().begin(), open_graphs().end(),
                        [&](CUgraph graph) { return graph->capture == stream.capture; });
@@ -60,6 +62,12 @@ bool invalidate_captures(int device, bool only_blocking) {
   return any;
 }
 
+CUresult require_relaxed() {
+  if (capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED || open_graphs().empty()) return CUDA_SUCCESS;
+  for (CUgraph graph : open_graphs()) graph->capture->invalidated = true;
+  return kCaptureUnsupported;
+}
+
 CUresult submit(Stream &stream, const std::function<void(Stream &)> &work) {
   Capture *capture = stream.capture.get();
   if (!capture) {
@@ -77,8 +85,7 @@ using namespace fake;
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
   FAKE_CALL(0);
-  thread_local auto own = static_cast<CUstreamCaptureMode>(0);
-  std::swap(own, *mode);
+  std::swap(capture_mode, *mode);
   return CUDA_SUCCESS;
 }
 

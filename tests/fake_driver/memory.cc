@@ -244,6 +244,7 @@ uint64_t fake_cuda_outstanding() {
 
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
   FAKE_CALL(0);
+  FAKE_TRY(require_relaxed());
   int device = 0;
   FAKE_TRY(current_device(device));
   *total = settings().capacity;
@@ -269,6 +270,7 @@ CUresult cuDeviceSetMemPool(CUdevice device, CUmemoryPool pool) {
 
 CUresult cuMemPoolCreate(CUmemoryPool *created, const CUmemPoolProps *props) {
   FAKE_CALL(props->allocType == CU_MEM_ALLOCATION_TYPE_PINNED ? 11020 : 13000);
+  FAKE_TRY(require_relaxed());
   uint64_t cap = 0;
   memcpy(&cap, props->reserved, sizeof cap);
   if (cap && settings().version < 12020) return kInvalidValue;
@@ -292,6 +294,7 @@ CUresult cuMemPoolExportToShareableHandle(void *handle, CUmemoryPool pool,
 CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
   int which = attribute;
   FAKE_CALL(which > kThreshold ? 11030 : 11020);
+  FAKE_TRY(require_relaxed());
   pool->attributes.at(which) = which < kThreshold    ? *static_cast<int *>(value)
                                : which == kThreshold ? *static_cast<uint64_t *>(value)
                                                      : pool->attributes.at(which - 1);
@@ -301,12 +304,14 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute,
 CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
   int which = attribute;
   FAKE_CALL(which > kThreshold ? 11030 : 11020);
+  FAKE_TRY(require_relaxed());
   memcpy(value, &pool->attributes.at(which), which < kThreshold ? sizeof(int) : sizeof(uint64_t));
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc *access, size_t) {
   FAKE_CALL(11020);
+  FAKE_TRY(require_relaxed());
   if (!settings().peers) return kInvalidDevice;
   pool->peers.insert(access->location.id);
   return CUDA_SUCCESS;
@@ -314,6 +319,7 @@ CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc *access, si
 
 CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t keep) {
   FAKE_CALL(11020);
+  FAKE_TRY(require_relaxed());
   trim(*pool, keep);
   return CUDA_SUCCESS;
 }
@@ -321,6 +327,7 @@ CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t keep) {
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr *ptr, size_t size, CUmemoryPool pool,
                                  CUstream stream) {
   FAKE_CALL(11020);
+  FAKE_TRY(require_relaxed());
   return allocate(ptr, size, *pool, stream);
 }
 
@@ -335,6 +342,7 @@ CUresult cuMemAllocAsync(CUdeviceptr *ptr, size_t size, CUstream handle) {
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
   FAKE_CALL(11020);
+  FAKE_TRY(require_relaxed());
   Stream *stream = nullptr;
   FAKE_TRY(resolve_for_work(handle, stream));
   if (stream->capture) return kInvalidValue;
@@ -358,16 +366,19 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
 
 CUresult cuMemAlloc_v2(CUdeviceptr *ptr, size_t size) {
   FAKE_CALL(0);
+  FAKE_TRY(require_relaxed());
   return allocate_plain(ptr, size, true);
 }
 
 CUresult cuMemAllocManaged(CUdeviceptr *ptr, size_t size, unsigned) {
   FAKE_CALL(0);
+  FAKE_TRY(require_relaxed());
   return allocate_plain(ptr, size, false);
 }
 
 CUresult cuMemHostAlloc(void **ptr, size_t size, unsigned) {
   FAKE_CALL(0);
+  FAKE_TRY(require_relaxed());
   CUdeviceptr address = 0;
   FAKE_TRY(allocate_plain(&address, size, false));
   *ptr = reinterpret_cast<void *>(address);
@@ -376,11 +387,13 @@ CUresult cuMemHostAlloc(void **ptr, size_t size, unsigned) {
 
 CUresult cuMemFree_v2(CUdeviceptr ptr) {
   FAKE_CALL(0);
+  FAKE_TRY(require_relaxed());
   return free_plain(ptr);
 }
 
 CUresult cuMemFreeHost(void *ptr) {
   FAKE_CALL(0);
+  FAKE_TRY(require_relaxed());
   return free_plain(reinterpret_cast<CUdeviceptr>(ptr));
 }
 

@@ -120,6 +120,8 @@ struct Capture {
 // Breaks the device's open captures, or only those of blocking streams. Says if there were any.
 bool invalidate_captures(int device, bool only_blocking);
 bool blocking_capture_open(int device);
+// For a call that any capture forbids to a thread that has not relaxed its mode.
+CUresult require_relaxed();
 
 CUresult current_device(int &device);
 CUcontext context_of(int device);

@@ -228,6 +228,7 @@ CUresult cuStreamGetId(CUstream handle, unsigned long long *id) {
 
 CUresult cuStreamSynchronize(CUstream handle) {
   FAKE_CALL(0);
+  FAKE_TRY(require_relaxed());
   Stream *stream = nullptr;
   FAKE_TRY(resolve_for_work(handle, stream));
   FAKE_TRY(refuse_capturing(*stream));
@@ -315,6 +316,7 @@ CUresult cuStreamWaitEvent(CUstream stream_handle, CUevent handle, unsigned) {
 
 CUresult cuEventQuery(CUevent handle) {
   FAKE_CALL(0);
+  FAKE_TRY(require_relaxed());
   const CUevent_st &event = live(handle);
   FAKE_TRY(refuse_captured(event));
   if (!event.clock->finished()) return CUDA_ERROR_NOT_READY;
@@ -324,6 +326,7 @@ CUresult cuEventQuery(CUevent handle) {
 
 CUresult cuEventSynchronize(CUevent handle) {
   FAKE_CALL(0);
+  FAKE_TRY(require_relaxed());
   const CUevent_st &event = live(handle);
   FAKE_TRY(refuse_captured(event));
   await(Clock(*event.clock), true);

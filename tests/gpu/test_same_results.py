@@ -32,4 +32,5 @@ def test_opinfo_samples_give_the_same_bytes():
     ran = [line for line in native if not line.endswith("Error")]
     print(f"{len(ran)} samples of {len({line.split()[0] for line in ran})} operations")
     assert len(ran) > 1500
-    assert [a for a, b in zip(native, shared, strict=True) if a != b] == []
+    different = [a for a, b in zip(native, shared, strict=True) if a != b]
+    assert not different, "\n".join(different)

@@ -32,7 +32,7 @@ def assert_shared(name):
 
 
 @isolated
-@pytest.mark.parametrize("order", itertools.permutations(TRIO), ids="-".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(TRIO)), ids="-".join)
 def test_s2_install_before_between_and_after_the_imports(order):
     importlib.import_module(order[0])
     unipool.install()
@@ -121,10 +121,13 @@ def test_rmm_moves_to_a_view_of_the_pool():
 
 
 @isolated
-def test_numba_runs_kernels_on_pool_memory_and_survives_a_reset():
+def test_numba_runs_kernels_on_pool_memory_and_survives_a_reset(monkeypatch):
     unipool.install()
     import numpy
     from numba import cuda
+
+    # numba-cuda 0.30 compiles nothing without this name, which NumPy 2.5 has dropped.
+    monkeypatch.setattr(numpy, "row_stack", numpy.vstack, raising=False)
 
     @cuda.jit
     def double(values):

@@ -12,6 +12,14 @@ constexpr size_t kMostBlocks = 64;
 constexpr size_t kMostGraphs = 3;
 constexpr uint64_t kNoStream = 0;
 
+// Only here is the thread relaxed, so that the library cannot lean on it.
+void synchronize(CUstream stream) {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  MUST(cuThreadExchangeStreamCaptureMode(&mode));
+  MUST(cuStreamSynchronize(stream));
+  MUST(cuThreadExchangeStreamCaptureMode(&mode));
+}
+
 bool has_stream_ids() {
   int version = 0;
   MUST(cuDriverGetVersion(&version));
@@ -198,7 +206,7 @@ void Actor::step() {
   std::shared_lock<std::shared_mutex> together(world_.unannounced_capture);
   if (action < 5) return change_policy();
   if (action < 6) return MUST(wrap_trim(static_cast<int>(choose_(world_.devices))));
-  if (action < 12) return MUST(cuStreamSynchronize(pick_stream().handle));
+  if (action < 12) return synchronize(pick_stream().handle);
   if (action < 20) return replace_stream();
   if (action < 30 && !graphs_.empty()) return replay_or_drop_graph(action < 23);
   if (held_.empty() || (action >= 500 && held_.size() < kMostBlocks)) return add_block();

@@ -79,7 +79,7 @@ def operations():
         for index, sample in zip(range(6), op.sample_inputs("cuda", torch.float32), strict=False):
             try:
                 outcome = digest(op(sample.input, *sample.args, **sample.kwargs))
-            except (RuntimeError, TypeError) as error:
+            except Exception as error:
                 outcome = type(error).__name__
             print(op.full_name, index, outcome)
 

@@ -1,0 +1,142 @@
+"""Reads a trace, or one of RMM's logs, a row at a time. docs/traces.md has the format."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import TextIO
+
+ALLOCATE, FREE, FAILURE, SAMPLE = range(4)
+_ACTIONS = {"allocate": ALLOCATE, "free": FREE, "allocate failure": FAILURE}
+_REQUIRED = ("time", "action", "pointer", "size")
+_COLUMNS = (*_REQUIRED, "stream", "device", "owner", "elapsed", "reserved", "outside")
+_LINES_BEFORE_HEADER = 20
+_GROUPED = re.compile(r"\d{1,3}(?:([,.'\s\u2019])\d{3})(?:\1\d{3})*(?:[.,]0{1,2})?")
+_DECIMAL = re.compile(r"\d+(?:[.,]\d+)?(?:[eE]\+?\d{1,2})?")
+_CLOCK = re.compile(r"(?:(\d+):)??(\d+):(\d\d)(?:[.,:](\d+))?\s*([ap]m)?$", re.IGNORECASE)
+
+# Seconds, kind, bytes, owner, device, pointer, stream, and a sample's reserved bytes. A sample's
+# own bytes are those held outside unipool. A plain tuple, since there may be many millions.
+Event = tuple[float, int, int, str, int, str, str, int]
+
+
+def _whole_number(text: str, column: str) -> int:
+    """Also as a spreadsheet shows it: 1,048,576 or 1048576.00 or 1.07E+09."""
+    if text.isdecimal():
+        return int(text)
+    text = text.strip().removeprefix("'")
+    if _GROUPED.fullmatch(text):
+        return int(re.sub(r"[.,]0{1,2}$|\D", "", text))
+    if _DECIMAL.fullmatch(text) and (value := float(text.replace(",", "."))).is_integer():
+        return int(value)
+    raise ValueError(f"{column} is {text!r}, which is not a whole number")
+
+
+class _Clock:
+    """Turns times of day into seconds that keep rising past midnight."""
+
+    def __init__(self) -> None:
+        self._last = 0.0
+        self._carried = 0.0
+        self._whole_text = ""
+        self._whole_seconds = 0.0
+
+    def read(self, text: str) -> float:
+        period = 86400
+        if len(text) == 15 and text[:9] == self._whole_text and text[9:].isdecimal():
+            now = self._whole_seconds + int(text[9:]) / 1e6
+        elif found := _CLOCK.search(text.strip()):
+            hours, minutes, seconds, fraction, half = found.groups()
+            if hours is None and half:  # 1:05 PM
+                hours, minutes, seconds = minutes, seconds, "0"
+            hour = int(hours or 0) % (12 if half else 24) + 12 * ((half or "").lower() == "pm")
+            period = 3600 if hours is None else period
+            self._whole_seconds = hour * 3600 + int(minutes) * 60 + int(seconds)
+            self._whole_text = text[:9] if len(fraction or "") == 6 else ""
+            now = self._whole_seconds + float(f"0.{fraction or 0}")
+        elif _DECIMAL.fullmatch(text.strip()):  # a spreadsheet's fraction of a day
+            now = float(text.replace(",", ".")) * period
+        else:
+            raise ValueError(f"Time is {text!r}, which is not a time of day")
+        if now < self._last - period / 2:
+            self._carried += period
+        self._last = now
+        return now + self._carried
+
+
+def _find_header(file: TextIO, path: str) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(itertools.islice(file, _LINES_BEFORE_HEADER), 1):
+        for delimiter in ",;\t|":
+            names = [cell.strip().strip('"').lower() for cell in line.split(delimiter)]
+            if set(_REQUIRED) <= set(names):
+                return number, delimiter, names
+    raise ValueError(
+        f"{path} is not a trace: expected a UTF-8 CSV file with the columns Time, Action, Pointer and Size"
+    )
+
+
+def read(path: str, progress: Callable[[int], object] = lambda _: None) -> Iterator[Event]:
+    """`progress` is told now and then how many bytes have been read."""
+    with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
+        header_line, delimiter, names = _find_header(file, path)
+        # A missing column reads from an empty cell that is added to each row.
+        pick = itemgetter(*(names.index(name) if name in names else -1 for name in _COLUMNS))
+        needed = max(names.index(name) for name in _COLUMNS[:-2] if name in names) + 1
+        ending = [""]
+
+        def lines() -> Iterator[str]:
+            while batch := file.readlines(1 << 20):
+                progress(file.buffer.tell())
+                yield from batch[:-1]
+                ending[0] = batch[-1]
+                yield batch[-1]
+
+        padding = [""] * len(names)
+        rows = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
+        clock = _Clock()
+        latest = 0.0
+        try:
+            for row in rows:
+                cells = len(row)
+                row += padding
+                time, action, pointer, size, stream, device, owner, elapsed, reserved, outside = (
+                    pick(row)
+                )
+                kind = _ACTIONS.get(action)
+                if kind is None:
+                    action = " ".join(action.lower().split())
+                    if action == "action" or not "".join(row).strip():
+                        continue
+                    if (kind := _ACTIONS.get(action)) is None:
+                        raise ValueError(
+                            f"Action is {action!r}, not allocate, free or allocate failure"
+                        )
+                if cells < needed:
+                    raise ValueError(f"it has {cells} of {len(names)} columns")
+                seconds = (
+                    _whole_number(elapsed, "Elapsed") / 1e6
+                    if "elapsed" in names
+                    else clock.read(time)
+                )
+                if seconds > latest:
+                    latest = seconds
+                elif seconds < latest - 1:
+                    raise ValueError("its time is before that of the row above; restore the order")
+                amount, total = _whole_number(size, "Size"), 0
+                if reserved.strip():
+                    kind, amount, total = (
+                        SAMPLE,
+                        _whole_number(outside, "Outside"),
+                        _whole_number(reserved, "Reserved"),
+                    )
+                index = _whole_number(device, "Device") if device else 0
+                yield latest, kind, amount, owner.strip() or "rmm", index, pointer, stream, total
+        except (ValueError, csv.Error) as error:
+            place = f"{path}, line {header_line + rows.line_num}"
+            if ending[0].endswith(("\n", "\r")) or not ending[0] or next(rows, None) is not None:
+                raise ValueError(f"{place}: {error}") from None
+            print(f"unipool: {place} is cut short and was left out: {error}", file=sys.stderr)
