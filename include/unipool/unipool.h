@@ -41,8 +41,9 @@ typedef enum unipool_status {
 /* Allocates `size` bytes, aligned to at least 256, for work that `stream` runs from now on. Another
  * stream may use them once it is ordered after this point. Size 0 gives NULL, as does any failure.
  *
- * Blocks only when memory is short, for at most the `wait` option. While `stream` is being
- * captured, the block is ordinary memory that is kept from reuse until its graph is destroyed. */
+ * Blocks only in the cases listed under "Waiting" in docs/design.md, each of which is bounded.
+ * While `stream` is being captured, the block is ordinary memory that is kept from reuse until its
+ * graph is destroyed. */
 UNIPOOL_API unipool_status unipool_alloc(void **ptr, size_t size, int device,
                                          unipool_stream stream);
 
@@ -53,7 +54,7 @@ UNIPOOL_API unipool_status unipool_alloc_as(void **ptr, size_t size, int device,
 /* Frees `ptr` after the work now queued on `stream`, on the stream that allocated it (which may
  * have been destroyed) and on every recorded stream. NULL is ignored. A failure changes nothing.
  *
- * Does not block, except in the cases listed under "When a free waits" in docs/design.md. While
+ * Does not block, except in the cases listed under "Waiting" in docs/design.md. While
  * `stream` is being captured, the block is kept from reuse until that graph is destroyed. */
 UNIPOOL_API unipool_status unipool_free(void *ptr, unipool_stream stream);
 

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "lib/core/driver.h"
 #include "lib/core/message.h"
@@ -130,8 +131,9 @@ void unipool_block_unlist(unipool_block *block) {
 
 unipool_block *unipool_block_new(size_t size) {
   pthread_mutex_lock(&lock);
-  slab *fresh = spare ? NULL : calloc(1, sizeof(slab));
+  slab *fresh = spare ? NULL : aligned_alloc(_Alignof(slab), sizeof(slab));
   if (fresh) {
+    memset(fresh, 0, sizeof *fresh);
     fresh->next = slabs;
     slabs = fresh;
     for (int i = 0; i < SLAB_BLOCKS - 1; i++) fresh->blocks[i].next = &fresh->blocks[i + 1];

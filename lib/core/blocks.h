@@ -22,8 +22,9 @@ typedef struct unipool_use {
 } unipool_use;
 
 typedef struct unipool_block {
-  /* The address and its state share a word, so that one exchange checks both. */
-  _Atomic uintptr_t tag;
+  /* The address and its state share a word, so that one exchange checks both. A record fills one
+   * pair of cache lines, so that two threads' records never share one. */
+  _Alignas(128) _Atomic uintptr_t tag;
   _Atomic(struct unipool_block *) chain;
   struct unipool_block *next; /* in whichever list holds the block while it is free */
   struct unipool_lane *lane;  /* counts the block, and caches it if `epoch` is still the lane's */

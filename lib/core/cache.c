@@ -2,7 +2,6 @@
 
 #include "lib/core/fence.h"
 #include "lib/core/options.h"
-#include "lib/core/source.h"
 
 enum { GRANTS_PER_BOUND = 64, REFUSALS_PER_SWEEP = 256 };
 
@@ -130,12 +129,12 @@ void unipool_cache_offer(unipool_device *device, unipool_block *block, unipool_s
   }
 }
 
-static void empty_lanes(unipool_device *device, const unipool_binding *own, bool even_unreachable) {
+void unipool_cache_empty(unipool_device *device, const unipool_binding *own, unipool_reach reach) {
   for (int index = 0, count = device->lanes_in_use; index < count; index++) {
     unipool_lane *lane = &device->lanes[index];
     unipool_lane_lock(lane);
     unipool_eviction evicted = no_blocks_from(lane, own);
-    if (even_unreachable || evicted.stream != UNIPOOL_NO_STREAM) {
+    if (reach == UNIPOOL_EVERY_LANE || evicted.stream != UNIPOOL_NO_STREAM) {
       evicted = unipool_cache_evict(device, lane, own);
     }
     unipool_lane_unlock(lane);
@@ -143,23 +142,12 @@ static void empty_lanes(unipool_device *device, const unipool_binding *own, bool
   }
 }
 
-void unipool_cache_empty(unipool_device *device, const unipool_binding *own) {
-  empty_lanes(device, own, true);
-}
-
-void unipool_cache_make_way(unipool_device *device, const unipool_binding *own, size_t size) {
-  if (size <= UNIPOOL_LARGEST_CLASS) return;
+void unipool_cache_drop_large(unipool_device *device, const unipool_binding *own) {
   unipool_lane_lock(own->lane);
   unipool_eviction evicted = no_blocks_from(own->lane, own);
   if (evicted.stream != UNIPOOL_NO_STREAM) evict_bin(own->lane, UNIPOOL_LARGE_BIN, &evicted);
   unipool_lane_unlock(own->lane);
   unipool_cache_give_back(device, evicted);
-
-  /* A small pool may as well grow: emptying the cache at each step's peak would cost its hits. */
-  unipool_totals totals = unipool_source_totals(device);
-  if (totals.used + size > totals.reserved && totals.used + size > 4 * device->cache_limit) {
-    empty_lanes(device, own, false);
-  }
 }
 
 bool unipool_cache_empty_quietly(unipool_device *device) {

@@ -60,11 +60,14 @@ unipool_eviction unipool_cache_evict(unipool_device *device, unipool_lane *lane,
                                      const unipool_binding *own);
 void unipool_cache_give_back(unipool_device *device, unipool_eviction evicted);
 
-/* Before the driver is asked for a large block: releases cached ones that could serve instead. */
-void unipool_cache_make_way(unipool_device *device, const unipool_binding *own, size_t size);
+void unipool_cache_drop_large(unipool_device *device, const unipool_binding *own);
 
-/* Empties every lane. Blocks of streams that may be gone become orphans. */
-void unipool_cache_empty(unipool_device *device, const unipool_binding *own);
+typedef enum unipool_reach {
+  UNIPOOL_LIVE_LANES, /* the caller's own, and the kept ones */
+  UNIPOOL_EVERY_LANE  /* blocks of streams that may be gone become orphans */
+} unipool_reach;
+
+void unipool_cache_empty(unipool_device *device, const unipool_binding *own, unipool_reach reach);
 
 /* Moves finished frees to the drain stream without touching any user's stream. Returns whether
  * every lane's were finished. */

@@ -11,6 +11,8 @@
 /* The driver reserves and releases in these steps. */
 #define UNIPOOL_GRANULE (32 * UNIPOOL_MIB)
 
+enum { UNIPOOL_SIZE_BITS = 10 };
+
 typedef struct unipool_device {
   /* Read by every call, and seldom written. */
   int ordinal;
@@ -45,6 +47,7 @@ typedef struct unipool_device {
   _Atomic uint64_t orphan_count;
   _Atomic(unipool_block *) orphans;
   _Atomic uint64_t last_reserved;
+  _Atomic uint32_t large_sizes[1 << UNIPOOL_SIZE_BITS]; /* a hash of each, and a count */
   _Atomic uint64_t retries;
   _Atomic uint64_t failures;
   _Atomic uint64_t spills;

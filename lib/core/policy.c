@@ -2,20 +2,13 @@
 
 #include "lib/core/cache.h"
 #include "lib/core/fence.h"
+#include "lib/core/growth.h"
 #include "lib/core/message.h"
 #include "lib/core/monitor.h"
 #include "lib/core/options.h"
 #include "lib/core/source.h"
 #include "lib/core/trace.h"
 #include "lib/core/wait.h"
-
-/* What is left to libraries that call cudaMalloc: see "Release threshold" in docs/design.md. */
-static uint64_t headroom(const unipool_device *device) {
-  const uint64_t least = 1536 * UNIPOOL_MIB;
-  uint64_t share = device->total / 25;
-  if (share >= least) return share;
-  return least < device->total / 4 ? least : device->total / 4;
-}
 
 static uint64_t bytes(const unipool_device *device, unipool_option option) {
   return unipool_option_bytes(option, device->total);
@@ -25,7 +18,7 @@ unipool_status unipool_policy_apply(unipool_device *device) {
   uint64_t limit = bytes(device, UNIPOOL_OPTION_LIMIT);
   uint64_t reserve = bytes(device, UNIPOOL_OPTION_RESERVE);
   cuuint64_t threshold = bytes(device, UNIPOOL_OPTION_RELEASE_THRESHOLD);
-  if (threshold == UNIPOOL_AUTO) threshold = device->total - headroom(device);
+  if (threshold == UNIPOOL_AUTO) threshold = device->total - unipool_growth_headroom(device);
   if (threshold < reserve) threshold = reserve;
   if (limit && threshold > limit) threshold = limit;
 
@@ -66,24 +59,6 @@ unipool_status unipool_policy_reserve(unipool_device *device) {
   return UNIPOOL_OK;
 }
 
-void unipool_policy_note_growth(unipool_device *device) {
-  size_t free_bytes = 0;
-  size_t total = 0;
-  if (unipool_cuda.memory_info(&free_bytes, &total)) return;
-  device->crowded = free_bytes < headroom(device) / 2 &&
-                    unipool_option_value(UNIPOOL_OPTION_RELEASE_THRESHOLD) == UNIPOOL_AUTO;
-}
-
-/* Until a synchronization, the driver lends none of the freed memory to cudaMalloc. A loop that
- * keeps its weights alive never comes this low, so it is not made to wait. */
-void unipool_policy_note_free(unipool_device *device, unipool_stream stream) {
-  if (!UNIPOOL_PEEK(device->crowded)) return;
-  unipool_totals totals = unipool_source_totals(device);
-  if (totals.used > totals.reserved / 8 || !atomic_exchange(&device->crowded, false)) return;
-  unipool_wait_stream(stream, unipool_deadline(UNIPOOL_SECOND));
-  device->last_reserved = 0;
-}
-
 static unipool_status reapply(int ordinal, unipool_option changed) {
   unipool_device *device;
   unipool_scope scope;
@@ -93,7 +68,7 @@ static unipool_status reapply(int ordinal, unipool_option changed) {
   if (!status && changed == UNIPOOL_OPTION_RESERVE) status = unipool_policy_reserve(device);
   /* Blocks cached before idle release was on have no event that it could wait for. */
   if (device->cache_limit < old_cache_limit || changed == UNIPOOL_OPTION_IDLE_RELEASE) {
-    unipool_cache_empty(device, NULL);
+    unipool_cache_empty(device, NULL, UNIPOOL_EVERY_LANE);
     unipool_fence_if_due(device);
   }
   unipool_scope_leave(&scope);

@@ -3,6 +3,7 @@
 #include "lib/core/cache.h"
 #include "lib/core/capture.h"
 #include "lib/core/fence.h"
+#include "lib/core/growth.h"
 #include "lib/core/message.h"
 #include "lib/core/source.h"
 #include "lib/core/wait.h"
@@ -36,14 +37,14 @@ unipool_status unipool_recovery_obtain(unipool_device *device, unipool_block **b
                                        const unipool_binding *own) {
   /* The driver would reserve the whole card before refusing. */
   if (could_ever_fit(device, size)) {
-    unipool_cache_make_way(device, own, size);
+    unipool_growth_forestall(device, own, size);
     unipool_status status = take(device, block, size, own->stream, false);
     if (status != UNIPOOL_OUT_OF_MEMORY) return status;
 
     device->retries++;
     uint64_t deadline = unipool_deadline(UINT64_MAX);
     for (int round = 0; round < ROUNDS; round++) {
-      unipool_cache_empty(device, own);
+      unipool_cache_empty(device, own, UNIPOOL_EVERY_LANE);
       bool waited = !unipool_fence_and_wait(device, deadline);
       void (*reclaim)(void) = reclaim_outside;
       if (waited && reclaim) reclaim();
@@ -63,7 +64,7 @@ static unipool_status trim(int ordinal) {
   unipool_scope scope;
   UNIPOOL_TRY(unipool_device_enter(&device, ordinal, &scope));
   unipool_capture_reap(device);
-  unipool_cache_empty(device, NULL);
+  unipool_cache_empty(device, NULL, UNIPOOL_EVERY_LANE);
   unipool_totals totals = unipool_source_totals(device);
   /* Before 11.3 there are no counters to show that waiting would gain nothing. */
   bool gains = device->orphaned || totals.reserved - totals.used >= UNIPOOL_GRANULE ||

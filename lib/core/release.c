@@ -3,8 +3,8 @@
 #include "lib/core/capture.h"
 #include "lib/core/fence.h"
 #include "lib/core/gauge.h"
+#include "lib/core/growth.h"
 #include "lib/core/message.h"
-#include "lib/core/policy.h"
 #include "lib/core/trace.h"
 #include "lib/core/uses.h"
 
@@ -57,7 +57,7 @@ static unipool_status release_in_scope(unipool_device *device, unipool_block *bl
     } else {
       unipool_cache_offer(device, block, after);
     }
-    unipool_policy_note_free(device, after);
+    unipool_growth_note_free(device, after);
   }
   unipool_capture_reap(device);
   unipool_fence_if_due(device);

@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "lib/core/gauge.h"
+#include "lib/core/growth.h"
 #include "lib/core/message.h"
 #include "lib/core/options.h"
-#include "lib/core/policy.h"
 
 static uint64_t round_to_granules(uint64_t bytes) {
   return (bytes + UNIPOOL_GRANULE - 1) / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
@@ -149,7 +149,7 @@ static bool note_growth(unipool_device *device, uint64_t limit) {
   uint64_t reserved = counter(device, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0);
   if (reserved == UNIPOOL_PEEK(device->last_reserved)) return false;
   if (reserved < atomic_exchange(&device->last_reserved, reserved)) return false;
-  unipool_policy_note_growth(device);
+  unipool_growth_note(device);
   return limit && reserved > round_to_granules(limit) + UNIPOOL_GRANULE;
 }
 

@@ -87,6 +87,25 @@ TEST_F(Cache, IsEmptiedBeforeALargePoolGrows) {
   EXPECT_EQ(stats().reserved, 512 * kMiB);
 }
 
+TEST_F(Cache, IsEmptiedWhenShapesChangeAndNotWhileTheyRepeat) {
+  MUST(wrap_set_option("cache", "5%"));
+  cycle(1, 1024 * kMiB, a);
+  for (int lap = 0; lap < 2; lap++) {
+    cycle(80, kMiB, a);
+    cycle(1, 100 * kMiB, a);
+    EXPECT_EQ(stats().cached, lap * 80 * kMiB);
+  }
+}
+
+TEST_F(Cache, AGrowingPoolWaitsForItsFreesOnlyWhileASizeIsNew) {
+  for (int lap = 0; lap < 10; lap++) cycle(1, 512 * kMiB, a);
+  uint64_t waits = fake_cuda_calls("cuEventSynchronize");
+  cycle(1, 512 * kMiB, a);
+  EXPECT_EQ(fake_cuda_calls("cuEventSynchronize"), waits);
+  cycle(1, 600 * kMiB, a);
+  EXPECT_EQ(fake_cuda_calls("cuEventSynchronize"), waits + 1);
+}
+
 TEST_F(Cache, KeepsALargeBlockOnlyForTheSameSize) {
   MUST(wrap_set_option("cache", "25%"));
   cycle(1, 20 * kMiB, a);

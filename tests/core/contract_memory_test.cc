@@ -228,6 +228,18 @@ TEST_F(Memory, PoisonOverwritesAFreedBlock) {
   EXPECT_EQ(get(alloc(kKiB, a), a), 0xFFFFFFFFU);
 }
 
+TEST_F(Memory, TheLibraryWorksAfterADeviceReset) {
+  release(alloc_as(UNIPOOL_KEPT, kKiB, a), a);
+  void *survivor = alloc(share(0.05), a);
+  MUST(cuDevicePrimaryCtxReset_v2(0));
+  release(survivor);
+  void *ptr = alloc(kMiB);
+  put(ptr, 3, nullptr);
+  EXPECT_EQ(get(ptr, nullptr), 3U);
+  release(ptr);
+  expect_nothing_held();
+}
+
 TEST_F(Memory, L4AForkedChildMakesNoDriverCall) {
   MUST(wrap_set_option("idle_release", "1s"));
   void *ptr = alloc(kKiB, a);

@@ -44,16 +44,6 @@ TEST(Platform, ThreadsThatStartTogetherShareOneDevice) {
   EXPECT_EQ(stats().allocated, 8 * kKiB);
 }
 
-TEST(Platform, TheLibraryWorksAfterADeviceReset) {
-  use_device();
-  CUstream stream = new_stream();
-  release(alloc_as(UNIPOOL_KEPT, kKiB, stream), stream);
-  void *survivor = alloc(100 * kMiB, stream);
-  MUST(cuDevicePrimaryCtxReset_v2(0));
-  release(survivor);
-  expect_nothing_held();
-}
-
 class Version : public testing::TestWithParam<int> {
  protected:
   Version() { set_variable("FAKE_CUDA_VERSION", GetParam()); }

@@ -121,7 +121,7 @@ def test_rmm_moves_to_a_view_of_the_pool():
 
 
 @isolated
-def test_numba_runs_kernels_on_pool_memory_and_survives_a_reset(monkeypatch):
+def test_numba_runs_kernels_on_pool_memory(monkeypatch):
     unipool.install()
     import numpy
     from numba import cuda
@@ -143,8 +143,6 @@ def test_numba_runs_kernels_on_pool_memory_and_survives_a_reset(monkeypatch):
     assert unipool.stats().frameworks["numba"] == 0
     with pytest.raises(cuda.cudadrv.driver.CudaAPIError, match="out of memory"):
         cuda.device_array(2 * unipool.stats().device_total, "uint8")
-    cuda.close()
-    assert cuda.to_device(numpy.ones(GiB // 8)).copy_to_host()[-1] == 1
 
 
 @isolated

@@ -77,8 +77,11 @@ TEST_P(Model, NoViolationAndNoLeakedByte) {
   if (platform.version < 11030) {
     EXPECT_LT(fake_cuda_outstanding() - held_for_graphs, held_for_graphs / 8);
   } else {
-    EXPECT_TRUE(
-        eventually([] { return !wrap_trim(UNIPOOL_ALL_DEVICES) && !fake_cuda_outstanding(); }));
+    EXPECT_TRUE(eventually([] {
+      return !wrap_trim(UNIPOOL_ALL_DEVICES) && !fake_cuda_outstanding();
+    })) << fake_cuda_outstanding()
+        << " bytes, of which pending: " << stats().pending << ", cached: " << stats().cached
+        << ", unaccounted: " << stats().rounding;
   }
 }
 

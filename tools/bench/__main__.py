@@ -2,8 +2,8 @@
 
 import argparse
 import json
+import signal
 import sys
-import time
 from pathlib import Path
 
 from unipool import _core
@@ -22,15 +22,14 @@ def main() -> None:
     if unknown := set(arguments.groups) - measure.GROUPS.keys():
         parser.error(f"there is no group {unknown.pop()}")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what is done gets written
     card = _core.describe_device(0)[0]
     results = measure.Results(arguments.rounds)
     try:
         if arguments.replay:
             measure.replay(results, arguments.replay)
         for group in () if arguments.replay else arguments.groups or measure.GROUPS:
-            start = time.monotonic()
             measure.GROUPS[group](results)
-            print(f"{group} took {time.monotonic() - start:.0f} s", file=sys.stderr)
     finally:
         medians = results.medians()
         record = {

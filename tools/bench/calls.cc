@@ -75,7 +75,7 @@ double one_size(size_t size, CUstream stream) {
 }
 
 template <typename Source>
-double random_sizes(size_t count, size_t largest) {
+double random_sizes(size_t count, size_t largest, size_t churning) {
   CUstream stream = stream_number(0);
   uint64_t state = 1;
   auto below = [&](size_t bound) {
@@ -85,7 +85,7 @@ double random_sizes(size_t count, size_t largest) {
   std::vector<void *> live(count);
   for (void *&ptr : live) ptr = Source::alloc(1 + below(largest), stream);
   auto replace = [&] {
-    void *&slot = live[below(count)];
+    void *&slot = live[below(churning)];
     Source::free(slot, stream);
     slot = Source::alloc(1 + below(largest), stream);
   };
@@ -202,13 +202,15 @@ int main(int argc, char **argv) {
   }
   ROW("one_size", rounds, one_size, 4096, stream_number(0));
   ROW("one_size_default_stream", rounds, one_size, 4096, nullptr);
-  ROW("random_sizes", std::max(rounds / 3, 1L), random_sizes, 10000, 200000);
+  ROW("random_sizes", std::max(rounds / 3, 1L), random_sizes, 10000, 200000, 10000);
   ROW("eight_threads", rounds, eight_threads);
   ROW("large_blocks", rounds, one_size, 256 << 20, stream_number(0));
   ROW("short_lived_streams", std::max(rounds / 2, 1L), short_lived, false);
   ROW("short_lived_threads", std::max(rounds / 2, 1L), short_lived, true);
   for (size_t count : {100000, 1000000}) {
-    printf("live_%zu unipool %.1f\n", count, random_sizes<Unipool>(count, 2048));
+    printf("live_%zu unipool %.1f\n", count, random_sizes<Unipool>(count, 2048, 1000));
+    printf("live_%zu_all_churning unipool %.1f\n", count,
+           random_sizes<Unipool>(count, 2048, count));
   }
   holes("holes_8MiB", 8 << 20);
   holes("holes_64MiB", 64 << 20);

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from . import contenders
 from .worker import Worker
 
 ROOT = Path(__file__).parents[2]
+GPT2 = "transformers.models.gpt2.modeling_gpt2"
 
 
 class Results:
@@ -44,6 +46,7 @@ class Results:
     def take_turns(
         self, row: str, workers: list[Worker], rounds: int, together: bool = True
     ) -> None:
+        started = time.monotonic()
         workers = self._prepare(row, workers, together)
         ours = [worker for worker in workers if worker.name == "unipool"]
         before = [worker.ask("counters") for worker in ours]
@@ -61,6 +64,7 @@ class Results:
                 "rounding": end["rounding"],
                 "allocated": end["allocated"],
             }
+        print(f"{row} took {time.monotonic() - started:.1f} s", file=sys.stderr)
 
     def run_calls(self, *arguments: object) -> None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -93,7 +97,7 @@ def calls(results: Results) -> None:
 
 
 def torch(results: Results) -> None:
-    workers = [Worker(name, "torch", "torch") for name in contenders.TORCH]
+    workers = [Worker(name, "torch", "torch", "torchvision", GPT2) for name in contenders.TORCH]
     for row in ("torch_empty", "launch_bound_step", "generation"):
         results.take_turns(row, workers, results.rounds)
     results.take_turns("resnet_step", workers, results.rounds // 2)
@@ -108,23 +112,33 @@ def cupy(results: Results) -> None:
     _stop(workers)
 
 
-def memory(results: Results) -> None:
+def _alone(results: Results, rows: list[str], workers: list[Worker]) -> None:
     """Each contender has the card to itself, from a fresh start."""
-    models = ("torch", "transformers.models.gpt2.modeling_gpt2")
-    waiting: list[tuple[str, Worker]] = [
-        *(("ragged_held", Worker(name, "torch", *models)) for name in contenders.TORCH[:4]),
-        *(("largest_batch", Worker(name, "torch", *models)) for name in contenders.TORCH[:4]),
-        *(
-            ("pipeline_held", Worker(name, "", "torch", "cupy", "jax"))
-            for name in ("separate_pools", "unipool", "unipool_no_cache")
-        ),
-    ]
-    for row, worker in waiting:
-        results.take_turns(row, [worker], 1)
+    for worker in workers:
+        for row in rows:
+            results.take_turns(row, [worker], 1)
         if worker.name == "unipool_no_cache":
             # With no cache, the driver's count of used bytes is the three frameworks' live bytes.
-            results.samples[row]["live_bytes"].append(worker.ask("counters")["used_peak"])
+            results.samples[rows[0]]["live_bytes"].append(worker.ask("counters")["used_peak"])
         worker.stop()
+
+
+def _gpt2_workers() -> list[Worker]:
+    return [Worker(name, "torch", "torch", GPT2) for name in contenders.TORCH[:4]]
+
+
+def memory(results: Results) -> None:
+    # All are started now, so that their imports overlap.
+    ragged, largest, ballast = _gpt2_workers(), _gpt2_workers(), Worker("native", "torch", "torch")
+    pipeline = [
+        Worker(name, "", "torch", "cupy", "jax")
+        for name in ("separate_pools", "unipool", "unipool_no_cache")
+    ]
+    _alone(results, ["ragged_held", "ragged_step"], ragged)
+    _alone(results, ["pipeline_held"], pipeline)
+    ballast.ask("prepare", "ballast")
+    _alone(results, ["largest_batch"], largest)
+    ballast.stop()
 
 
 def lap(results: Results) -> None:

@@ -151,19 +151,39 @@ def ragged_held() -> Sample:
     return lambda: _growth_of_card(steps)
 
 
+def ragged_step() -> Sample:
+    import torch
+
+    step, shapes = _gpt2_trainer(), random.Random(1)
+    return _timed(
+        lambda: step(shapes.randint(4, 24), shapes.randint(128, 1024)), 15, torch.cuda.synchronize
+    )
+
+
+def ballast() -> Sample:
+    """Leaves 24 GiB of the card, so that searching for the largest batch is quick."""
+    import torch
+
+    held = torch.empty(
+        max(torch.cuda.mem_get_info()[0] - (24 << 30), 0), dtype=torch.uint8, device="cuda"
+    )
+    return lambda: held.nbytes
+
+
 def largest_batch() -> Sample:
+    """In sequences of 256 tokens."""
     import torch
 
     def sample() -> float:
         step = _gpt2_trainer()
-        step(1, 1024)
-        fits, fails = 1, torch.cuda.mem_get_info()[1] // (768 << 20)
+        step(1, 256)
+        fits, fails = 1, 129
         while fails - fits > 1:
             middle = (fits + fails) // 2
             torch.cuda.empty_cache()
             try:
-                step(middle, 1024)
-                step(middle, 1024)
+                step(middle, 256)
+                step(middle, 256)
                 fits = middle
             except torch.OutOfMemoryError:
                 fails = middle

@@ -78,7 +78,9 @@ def operations():
         torch.manual_seed(0)
         for index, sample in zip(range(6), op.sample_inputs("cuda", torch.float32), strict=False):
             try:
-                outcome = digest(op(sample.input, *sample.args, **sample.kwargs))
+                results = op(sample.input, *sample.args, **sample.kwargs)
+                # After its output come padded buffers, which it does not write in full.
+                outcome = digest(results[0] if "_attention_forward" in op.name else results)
             except Exception as error:
                 outcome = type(error).__name__
             print(op.full_name, index, outcome)
