@@ -1,8 +1,6 @@
 """Runs unipool beside its peers on GPU 0, which it needs to itself."""
 
 import argparse
-import json
-import signal
 import sys
 from pathlib import Path
 
@@ -22,27 +20,16 @@ def main() -> None:
     if unknown := set(arguments.groups) - measure.GROUPS.keys():
         parser.error(f"there is no group {unknown.pop()}")
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what is done gets written
     card = _core.describe_device(0)[0]
-    results = measure.Results(arguments.rounds)
-    try:
-        if arguments.replay:
-            measure.replay(results, arguments.replay)
-        for group in () if arguments.replay else arguments.groups or measure.GROUPS:
+    results = measure.Results(card, arguments.rounds, Path(arguments.json))
+    if arguments.replay:
+        measure.replay(results, arguments.replay)
+    else:
+        for group in arguments.groups or measure.GROUPS:
             measure.GROUPS[group](results)
-    finally:
-        medians = results.medians()
-        record = {
-            "card": card,
-            "medians": medians,
-            "cache": results.cache,
-            "errors": results.errors,
-            "samples": results.samples,
-        }
-        Path(arguments.json).write_text(json.dumps(record, indent=1))
-        print(report.table(medians), *sorted(set(results.errors)), sep="\n")
+    print(report.table(results.medians()), *sorted(set(results.errors)), sep="\n")
     if arguments.chart:
-        report.chart(medians, card, arguments.chart)
+        report.chart(results.medians(), card, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Runs each group of rows, with the contenders taking turns."""
 
 import itertools
+import json
 import statistics
 import subprocess
 import sys
@@ -19,11 +20,27 @@ GPT2 = "transformers.models.gpt2.modeling_gpt2"
 
 
 class Results:
-    def __init__(self, rounds: int) -> None:
-        self.rounds = rounds
+    """Saved as it grows, so that an interrupted run keeps what it has measured."""
+
+    def __init__(self, card: str, rounds: int, path: Path) -> None:
+        self.card, self.rounds, self.path = card, rounds, path
         self.samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self.cache: dict[str, dict[str, float]] = {}
         self.errors: list[str] = []
+
+    def add(self, row: str, contender: str, value: float) -> None:
+        self.samples[row][contender].append(value)
+        self.save()
+
+    def save(self) -> None:
+        record = {
+            "card": self.card,
+            "medians": self.medians(),
+            "cache": self.cache,
+            "errors": self.errors,
+            "samples": self.samples,
+        }
+        self.path.write_text(json.dumps(record))
 
     def medians(self) -> dict[str, dict[str, float]]:
         return {
@@ -31,29 +48,27 @@ class Results:
             for row, by_name in self.samples.items()
         }
 
-    def _prepare(self, row: str, workers: list[Worker], together: bool) -> list[Worker]:
+    def _prepare(self, row: str, workers: list[Worker]) -> list[Worker]:
         ready = []
-        for worker in workers if together else ():
+        for worker in workers:
             worker.send("prepare", row)
         for worker in workers:
             try:
-                worker.receive() if together else worker.ask("prepare", row)
+                worker.receive()
                 ready.append(worker)
             except RuntimeError as error:
                 self.errors.append(str(error))
         return ready
 
-    def take_turns(
-        self, row: str, workers: list[Worker], rounds: int, together: bool = True
-    ) -> None:
+    def take_turns(self, row: str, workers: list[Worker], rounds: int) -> None:
         started = time.monotonic()
-        workers = self._prepare(row, workers, together)
+        workers = self._prepare(row, workers)
         ours = [worker for worker in workers if worker.name == "unipool"]
         before = [worker.ask("counters") for worker in ours]
         for round_number in range(max(rounds, 1)):
             for worker in workers if round_number % 2 else workers[::-1]:
                 try:
-                    self.samples[row][worker.name].append(worker.ask("sample", row))
+                    self.add(row, worker.name, worker.ask("sample", row))
                 except RuntimeError as error:
                     self.errors.append(str(error))
         for worker, start in zip(ours, before, strict=True):
@@ -64,6 +79,7 @@ class Results:
                 "rounding": end["rounding"],
                 "allocated": end["allocated"],
             }
+        self.save()
         print(f"{row} took {time.monotonic() - started:.1f} s", file=sys.stderr)
 
     def run_calls(self, *arguments: object) -> None:
@@ -84,12 +100,22 @@ class Results:
                 [binary, str(self.rounds), *map(str, arguments)], text=True
             )
         for row, name, value in map(str.split, printed.splitlines()):
-            self.samples[row][name].append(float(value))
+            self.add(row, name, float(value))
 
 
 def _stop(workers: list[Worker]) -> None:
     for worker in workers:
         worker.stop()
+
+
+def _alone(results: Results, rows: list[str], workers: list[Worker]) -> None:
+    """Each contender has the card to itself."""
+    for worker in workers:
+        worker.ask("prepare", "nothing")
+    for worker in workers:
+        for row in rows:
+            results.take_turns(row, [worker], 1)
+        worker.ask("prepare", "nothing")
 
 
 def calls(results: Results) -> None:
@@ -98,11 +124,20 @@ def calls(results: Results) -> None:
 
 def torch(results: Results) -> None:
     workers = [Worker(name, "torch", "torch", "torchvision", GPT2) for name in contenders.TORCH]
+    ballast = Worker("native", "torch", "torch")
+    # PyTorch's own allocators and ours give everything back on request, so each starts afresh.
+    releasing = workers[:4]
     for row in ("torch_empty", "launch_bound_step", "generation"):
         results.take_turns(row, workers, results.rounds)
-    results.take_turns("resnet_step", workers, results.rounds // 2)
-    results.take_turns("compute_bound_step", workers, results.rounds // 6, together=False)
-    _stop(workers)
+    results.take_turns("resnet_step", workers, results.rounds // 3)
+    _stop(workers[4:6])  # RMM's keep their memory, and leave the others no room
+    workers = [*releasing, workers[-1]]
+    results.take_turns("compute_bound_step", workers, results.rounds // 4)
+    _stop(workers[4:])
+    _alone(results, ["ragged_held", "ragged_step"], releasing)
+    ballast.ask("prepare", "ballast")
+    _alone(results, ["largest_batch"], releasing)
+    _stop([*releasing, ballast])
 
 
 def cupy(results: Results) -> None:
@@ -112,48 +147,32 @@ def cupy(results: Results) -> None:
     _stop(workers)
 
 
-def _alone(results: Results, rows: list[str], workers: list[Worker]) -> None:
-    """Each contender has the card to itself, from a fresh start."""
+def sharing(results: Results) -> None:
+    names = ("separate_pools", "unipool_no_cache", "unipool")
+    workers = [Worker(name, "", "torch", "cupy", "jax") for name in names]
     for worker in workers:
-        for row in rows:
-            results.take_turns(row, [worker], 1)
+        worker.send("prepare", "pipeline_held")
+    for worker in workers:
+        worker.receive()
+    for worker in workers:
+        results.add("pipeline_held", worker.name, worker.ask("sample", "pipeline_held"))
         if worker.name == "unipool_no_cache":
             # With no cache, the driver's count of used bytes is the three frameworks' live bytes.
-            results.samples[rows[0]]["live_bytes"].append(worker.ask("counters")["used_peak"])
-        worker.stop()
-
-
-def _gpt2_workers() -> list[Worker]:
-    return [Worker(name, "torch", "torch", GPT2) for name in contenders.TORCH[:4]]
-
-
-def memory(results: Results) -> None:
-    # All are started now, so that their imports overlap.
-    ragged, largest, ballast = _gpt2_workers(), _gpt2_workers(), Worker("native", "torch", "torch")
-    pipeline = [
-        Worker(name, "", "torch", "cupy", "jax")
-        for name in ("separate_pools", "unipool", "unipool_no_cache")
-    ]
-    _alone(results, ["ragged_held", "ragged_step"], ragged)
-    _alone(results, ["pipeline_held"], pipeline)
-    ballast.ask("prepare", "ballast")
-    _alone(results, ["largest_batch"], largest)
-    ballast.stop()
-
-
-def lap(results: Results) -> None:
-    worker = Worker("unipool", "", "torch", "cupy", "jax")
+            results.add("pipeline_held", "live_bytes", worker.ask("counters")["used_peak"])
+        if worker is not workers[-1]:
+            worker.stop()
     for row, name in [("lap", "unipool"), ("lap_fills_alone", "fills_alone")] * 2:
-        worker.ask("prepare", row)
-        results.samples["lap"][name] += [worker.ask("sample", row) for _ in range(5)]
-    worker.stop()
+        workers[-1].ask("prepare", row)
+        for _ in range(4):
+            results.add("lap", name, workers[-1].ask("sample", row))
+    workers[-1].stop()
 
 
 def startup(results: Results) -> None:
     program = "import time; t = time.perf_counter_ns(); import unipool; unipool.install(); print(time.perf_counter_ns() - t)"
     for _ in range(results.rounds):
-        results.samples["install"]["unipool"].append(
-            float(subprocess.check_output([sys.executable, "-c", program]))
+        results.add(
+            "install", "unipool", float(subprocess.check_output([sys.executable, "-c", program]))
         )
 
 
@@ -180,4 +199,4 @@ def replay(results: Results, trace: str) -> None:
         results.run_calls(script.name)
 
 
-GROUPS = {group.__name__: group for group in (calls, torch, cupy, memory, lap, startup)}
+GROUPS = {group.__name__: group for group in (calls, torch, cupy, sharing, startup)}

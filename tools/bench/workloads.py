@@ -43,6 +43,8 @@ def _gpt2() -> Any:
     import torch
     import transformers
 
+    # cuDNN compiles a plan for each new shape, which would hide everything else.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     transformers.logging.set_verbosity_error()
     with torch.device("cuda"):
         return transformers.GPT2LMHeadModel(transformers.GPT2Config())
@@ -90,17 +92,9 @@ def resnet_step() -> Sample:
 def compute_bound_step() -> Sample:
     import torch
 
-    step = _gpt2_trainer()
-    timed = _timed(lambda: step(16, 1024), 2, torch.cuda.synchronize)
-    torch.cuda.empty_cache()
-
-    def sample() -> float:
-        step(16, 1024)
-        result = timed()
-        torch.cuda.empty_cache()  # there is no room for every contender at once
-        return result
-
-    return sample
+    nothing()
+    step, sequences = _gpt2_trainer(), torch.cuda.mem_get_info()[1] // (9 << 30)  # room for five
+    return _timed(lambda: step(sequences, 1024), 3, torch.cuda.synchronize)
 
 
 def generation() -> Sample:
@@ -160,6 +154,14 @@ def ragged_step() -> Sample:
     )
 
 
+def nothing() -> Sample:
+    import torch
+
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    return lambda: 0
+
+
 def ballast() -> Sample:
     """Leaves 24 GiB of the card, so that searching for the largest batch is quick."""
     import torch
@@ -215,7 +217,7 @@ def pipeline_held() -> Sample:
         look()
 
     def steps(look: Callable[[], None]) -> None:
-        for share in (1.0, 0.7, 0.9, 0.7, 1.0):
+        for share in (1.0, 0.7, 1.0, 0.7, 1.0):
             lap(int(rows * share), look)
 
     lap(256, lambda: None)  # what the libraries load is not the allocator's
