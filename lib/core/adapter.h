@@ -55,7 +55,8 @@ UNIPOOL_API void unipool_adapter_visit(unipool_owner owner,
                                        void (*visit)(const unipool_block_info *, void *),
                                        void *argument);
 
-/* Brackets a capture on a UNIPOOL_KEPT stream: +1 before it begins, -1 after it ends. */
+/* Brackets a capture on a UNIPOOL_KEPT stream: +1 before it begins, and -1 after it ends but before
+ * its graph is destroyed. */
 UNIPOOL_API void unipool_adapter_announce_capture(int device, int change);
 
 /* Bytes that the pool holds and nobody uses, cache included. Cheaper than unipool_get_stats. */

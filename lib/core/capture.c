@@ -31,18 +31,25 @@ static void note_graph_death(void *argument) {
   device->dead_graphs++;
 }
 
+/* 0 if there is no capture: another thread may have ended it since the stream was last asked. */
+static uint64_t id_of(CUstreamCaptureStatus status, cuuint64_t driver_id) {
+  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? driver_id + 1 : 0;
+}
+
 /* On 11.2 nothing reports a graph's death, so its blocks are held for good. */
-static CUresult watch_graph(unipool_capture *capture, unipool_stream stream) {
+static CUresult watch_graph(unipool_capture *capture, unipool_stream stream, uint64_t id) {
   if (!unipool_cuda.object_create) return CUDA_SUCCESS;
-  CUstreamCaptureStatus status;
-  CUgraph graph;
-  CUuserObject object;
-  CUresult result = unipool_cuda.capture_graph(stream, &status, NULL, &graph, NULL, NULL);
-  if (!result) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  cuuint64_t driver_id = 0;
+  CUgraph graph = NULL;
+  CUuserObject object = NULL;
+  CUresult result = unipool_cuda.capture_graph(stream, &status, &driver_id, &graph, NULL, NULL);
+  bool goes_on = !result && id_of(status, driver_id) == id;
+  if (goes_on) {
     result = unipool_cuda.object_create(&object, capture, note_graph_death, 1,
                                         CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
   }
-  if (result) {
+  if (result || !goes_on) {
     note_graph_death(capture);
     return result;
   }
@@ -58,10 +65,10 @@ static unipool_capture *find(const unipool_device *device, uint64_t id) {
 }
 
 static CUresult identify(unipool_stream stream, uint64_t *id) {
-  CUstreamCaptureStatus status;
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   cuuint64_t driver_id = 0;
   CUresult result = unipool_cuda.capture_id(stream, &status, &driver_id);
-  *id = driver_id + 1; /* 0 stands for no capture */
+  *id = id_of(status, driver_id);
   return result;
 }
 
@@ -80,7 +87,7 @@ static unipool_status find_or_add(unipool_device *device, unipool_stream stream,
   if (result) {
     note_graph_death(capture);
   } else {
-    result = watch_graph(capture, stream);
+    result = watch_graph(capture, stream, id);
   }
   /* A record that failed keeps id 0, so that it is never found, and is reaped as dead. */
   if (!result) capture->id = id;
@@ -90,6 +97,7 @@ static unipool_status find_or_add(unipool_device *device, unipool_stream stream,
 unipool_status unipool_capture_follow(unipool_device *device, unipool_stream stream) {
   uint64_t id;
   UNIPOOL_TRY(unipool_driver_status(identify(stream, &id), "identifying a stream capture"));
+  if (!id) return UNIPOOL_OK;
   unipool_capture *capture;
   pthread_mutex_lock(&device->capture_lock);
   unipool_status status = find_or_add(device, stream, id, &capture);
@@ -97,11 +105,11 @@ unipool_status unipool_capture_follow(unipool_device *device, unipool_stream str
   return status;
 }
 
-unipool_status unipool_capture_pin(unipool_device *device, unipool_block *block,
-                                   unipool_stream stream, unipool_device *runner, uint64_t *id) {
+static unipool_status pin_block(unipool_device *device, unipool_block *block, unipool_stream stream,
+                                unipool_device *runner, uint64_t *id) {
   UNIPOOL_TRY(unipool_driver_status(identify(stream, id), "identifying a stream capture"));
   block->fences |= unipool_device_bit(runner->ordinal);
-  if (block->born_in == *id) return UNIPOOL_OK;
+  if (!*id || block->born_in == *id) return UNIPOOL_OK;
   if (runner != device) UNIPOOL_TRY(unipool_capture_follow(runner, stream));
   pin *added = malloc(sizeof *added);
   if (!added) return unipool_fail_host_memory();
@@ -116,6 +124,14 @@ unipool_status unipool_capture_pin(unipool_device *device, unipool_block *block,
   }
   pthread_mutex_unlock(&device->capture_lock);
   if (status) free(added);
+  return status;
+}
+
+unipool_status unipool_capture_pin(unipool_device *device, unipool_block *block,
+                                   unipool_stream stream, unipool_device *runner, uint64_t *id) {
+  runner->near_captures++;
+  unipool_status status = pin_block(device, block, stream, runner, id);
+  runner->near_captures--;
   return status;
 }
 
@@ -219,9 +235,9 @@ void unipool_adapter_announce_capture(int ordinal, int change) {
   unipool_device *device;
   if (unipool_device_start(&device, ordinal)) return;
   device->announced += change;
-  /* A fence that began before the announcement would still break the capture. */
+  /* A fence in flight would break the new capture, and a pin would touch the ended one's graph. */
   uint64_t deadline = unipool_deadline(UINT64_MAX);
   unsigned round = 0;
-  while (change > 0 && device->fencing && unipool_wait_pause(deadline, &round)) {
+  while (device->near_captures && unipool_wait_pause(deadline, &round)) {
   }
 }

@@ -51,8 +51,8 @@ typedef struct unipool_device {
   _Atomic uint64_t retries;
   _Atomic uint64_t failures;
   _Atomic uint64_t spills;
-  atomic_bool crowded; /* the pool's last growth left the card almost full */
-  atomic_int fencing;
+  atomic_bool crowded;      /* the pool's last growth left the card almost full */
+  atomic_int near_captures; /* fences and pins in flight, which an announcement waits for */
   atomic_int dead_graphs;
   pthread_mutex_t limit_lock;
   pthread_mutex_t binding_lock;

@@ -3,6 +3,7 @@
 #include "lib/core/capture.h"
 #include "lib/core/options.h"
 #include "lib/core/source.h"
+#include "lib/core/streams.h"
 #include "lib/core/wait.h"
 
 enum { ORPHANS_PER_FENCE = 1024, POISON = 0xFF /* NaN in every floating-point type */ };
@@ -38,6 +39,11 @@ static CUresult drain_after(const unipool_device *device, unipool_stream stream,
   if (result) return result;
   result = context ? unipool_cuda.context_record(context, event)
                    : unipool_cuda.event_record(event, stream);
+  /* If another thread has just begun a capture there, waiting would pull the drain stream into it.
+   */
+  unipool_capturing capturing = UNIPOOL_NOT_CAPTURING;
+  if (!result && !context) result = unipool_stream_capturing(stream, &capturing);
+  if (capturing) result = CUDA_ERROR_CAPTURED_EVENT;
   if (!result) result = unipool_cuda.stream_wait(device->drain, event, 0);
   unipool_cuda.event_destroy(event);
   return result;
@@ -52,14 +58,14 @@ static CUresult fence(const unipool_device *device, unipool_device *busy, uint64
   unipool_scope scope;
   CUresult result = unipool_scope_enter(&scope, busy->context);
   if (result) return result;
-  busy->fencing++;
+  busy->near_captures++;
   if (unipool_capture_under_way(busy)) {
     result = CUDA_ERROR_NOT_READY;
   } else {
     result = deadline ? unipool_wait_context(busy->context, deadline)
                       : drain_after(device, NULL, busy->context);
   }
-  busy->fencing--;
+  busy->near_captures--;
   unipool_scope_leave(&scope);
   return result;
 }

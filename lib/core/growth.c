@@ -38,7 +38,7 @@ void unipool_growth_forestall(unipool_device *device, const unipool_binding *own
   /* The driver joins holes by remapping only once their frees have run, and grows otherwise. A
    * loop with fixed shapes soon stops waiting here, because its sizes become familiar. */
   uint64_t idle = totals.reserved - totals.used;
-  bool tight = idle >= 2 * UNIPOOL_GRANULE && idle / 4 < size && size >= totals.reserved / 64;
+  bool tight = idle >= 2 * UNIPOOL_GRANULE && idle / 2 < size && size >= totals.reserved / 64;
   if (tight && seen < FAMILIAR && own->stream != UNIPOOL_NO_STREAM) {
     unipool_wait_stream(own->stream, unipool_deadline(UNIPOOL_SECOND / 4));
   }

@@ -57,8 +57,7 @@ TEST_F(Cache, AnAnnouncedCaptureIsNoticedOnAKeptStream) {
   unipool_adapter_announce_capture(0, 1);
   begin_capture(a);
   release(older, a);
-  CUgraphExec exec = end_capture(a);
-  unipool_adapter_announce_capture(0, -1);
+  CUgraphExec exec = end_capture(a, true);
   EXPECT_NE(alloc_as(UNIPOOL_KEPT, kKiB, a), older);
   MUST(cuGraphExecDestroy(exec));
 }

@@ -134,10 +134,11 @@ class Gate {
 
 inline void begin_capture(CUstream stream) { MUST(cuStreamBeginCapture_v2(stream, 0)); }
 
-inline CUgraphExec end_capture(CUstream stream) {
+inline CUgraphExec end_capture(CUstream stream, bool announced = false, int device = 0) {
   CUgraph graph = nullptr;
   CUgraphExec exec = nullptr;
   MUST(cuStreamEndCapture(stream, &graph));
+  if (announced) unipool_adapter_announce_capture(device, -1);
   MUST(cuGraphInstantiateWithFlags(&exec, graph, 0));
   MUST(cuGraphDestroy(graph));
   return exec;

@@ -15,6 +15,9 @@ uint64_t fake_cuda_calls(const char *name);
 // The nth call from now fails with `result`; 0 disarms. Returns how many were still to go.
 int64_t fake_cuda_fail_call(int64_t nth, int result);
 
+// Runs `action` once, just before the nth call from now, as if another thread had got in first.
+void fake_cuda_interrupt(int64_t nth, void (*action)());
+
 // Bytes handed out and not freed, of every kind of memory.
 uint64_t fake_cuda_outstanding();
 }

@@ -26,6 +26,8 @@ struct State {
   uint64_t total_calls = 0;
   int64_t calls_to_failure = 0;
   CUresult failure = CUDA_SUCCESS;
+  int64_t calls_to_interruption = 0;
+  void (*interruption)() = nullptr;
   bool started = false;
   bool forked = false;
   bool shut_down = false;
@@ -77,6 +79,11 @@ Call::Call(const char *name, uint64_t *&counter, int since) : lock_(state().lock
   if (all.forked) violation("%s was called in a forked child", name);
   if (since > settings().version) violation("%s is newer than the driver", name);
   lock_.lock();
+  if (all.calls_to_interruption && !--all.calls_to_interruption) {
+    lock_.unlock();
+    all.interruption();
+    lock_.lock();
+  }
   if (!counter) counter = &all.calls[name];
   ++*counter;
   all.total_calls++;
@@ -115,6 +122,12 @@ int64_t fake_cuda_fail_call(int64_t nth, int result) {
   std::swap(nth, state().calls_to_failure);
   state().failure = static_cast<CUresult>(result);
   return nth;
+}
+
+void fake_cuda_interrupt(int64_t nth, void (*action)()) {
+  std::lock_guard<std::mutex> held(state().lock);
+  state().calls_to_interruption = nth;
+  state().interruption = action;
 }
 
 CUresult cuDriverGetVersion(int *version) {

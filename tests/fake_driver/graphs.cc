@@ -129,6 +129,8 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph) {
   open_graphs().erase(std::find(open_graphs().begin(), open_graphs().end(), *graph));
   Capture &capture = *(*graph)->capture;
   capture.open = false;
+  // A real driver fails a capture that a stream has joined and not left. This knows of one case.
+  if (capture.streams.size() > 1 && capture.nodes.back().stream != 0) capture.invalidated = true;
   for (Stream *member : capture.streams) member->capture.reset();
   if (!capture.invalidated) return CUDA_SUCCESS;
   delete std::exchange(*graph, nullptr);

@@ -161,8 +161,7 @@ void Actor::capture(Stream stream) {
   bool has_output = allocate(output, stream, 4 + choose_(2 * kKiB));
   if (has_output) copy(output.ptr, older.ptr, stream.handle);
   release(older.ptr, stream.handle);
-  CUgraphExec exec = end_capture(stream.handle);
-  if (announces) unipool_adapter_announce_capture(stream.device, -1);
+  CUgraphExec exec = end_capture(stream.handle, announces, stream.device);
   output.pattern = older.pattern;
   if (has_output) {
     graphs_.push_back({exec, stream, output});

@@ -114,7 +114,7 @@ def _alone(results: Results, rows: list[str], workers: list[Worker]) -> None:
         worker.ask("prepare", "nothing")
     for worker in workers:
         for row in rows:
-            results.take_turns(row, [worker], 1)
+            results.take_turns(row, [worker], 3 if row == "ragged_step" else 1)
         worker.ask("prepare", "nothing")
 
 

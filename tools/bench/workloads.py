@@ -100,12 +100,11 @@ def compute_bound_step() -> Sample:
 def generation() -> Sample:
     import torch
 
-    model, prompt = _gpt2().eval(), torch.randint(50257, (4, 64), device="cuda")
+    model, prompt = _gpt2().eval().requires_grad_(False), torch.randint(50257, (4, 64), device="cuda")
 
-    @torch.no_grad()
     def generate() -> None:
         tokens, past = prompt, None
-        for _ in range(12):
+        for _ in range(6):
             result = model(tokens, past_key_values=past, use_cache=True)
             tokens, past = result.logits[:, -1:].argmax(-1), result.past_key_values
 

@@ -80,7 +80,7 @@ def _find_header(file: TextIO, path: str) -> tuple[int, str, list[str]]:
 
 
 def read(path: str, progress: Callable[[int], object] = lambda _: None) -> Iterator[Event]:
-    """`progress` is told now and then how many bytes have been read."""
+    """`progress` is told now and then how many characters have been read."""
     with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
         header_line, delimiter, names = _find_header(file, path)
         # A missing column reads from an empty cell that is added to each row.
@@ -89,8 +89,10 @@ def read(path: str, progress: Callable[[int], object] = lambda _: None) -> Itera
         ending = [""]
 
         def lines() -> Iterator[str]:
+            done = 0
             while batch := file.readlines(1 << 20):
-                progress(file.buffer.tell())
+                done += sum(map(len, batch))
+                progress(done)
                 yield from batch[:-1]
                 ending[0] = batch[-1]
                 yield batch[-1]
