@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+STAND_IN = {"LD_LIBRARY_PATH": str(ROOT / ".cache/stand_in")}  # tools/test puts it there
 MiB = 1 << 20
 GiB = 1 << 30
 
@@ -61,7 +62,7 @@ def driver_threshold():
 
 
 class XlaAllocator:
-    """The driver calls that TensorFlow's and JAX's stream-ordered allocator makes, in their order."""
+    """The driver calls of TensorFlow's and JAX's stream-ordered allocator, in their order."""
 
     def __init__(self, threshold):
         use_device()

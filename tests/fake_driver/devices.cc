@@ -174,8 +174,12 @@ CUresult cuDeviceTotalMem_v2(size_t *total, CUdevice device) {
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   FAKE_CALL(0);
-  if (attribute != CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) return kNotSupported;
-  *value = settings().pools;
+  // Compute capability 9.0, and a plausible number for each limit that TensorFlow reads.
+  int which = attribute;
+  *value = which == 115                 ? settings().pools
+           : which == 75                ? 9
+           : which == 76 || which > 126 ? 0
+                                        : 1024;
   return check_device(device);
 }
 

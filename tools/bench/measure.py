@@ -169,7 +169,10 @@ def sharing(results: Results) -> None:
 
 
 def startup(results: Results) -> None:
-    program = "import time; t = time.perf_counter_ns(); import unipool; unipool.install(); print(time.perf_counter_ns() - t)"
+    program = (
+        "from time import perf_counter_ns as now; start = now();"
+        "import unipool; unipool.install(); print(now() - start)"
+    )
     for _ in range(results.rounds):
         results.add(
             "install", "unipool", float(subprocess.check_output([sys.executable, "-c", program]))

@@ -100,7 +100,10 @@ def compute_bound_step() -> Sample:
 def generation() -> Sample:
     import torch
 
-    model, prompt = _gpt2().eval().requires_grad_(False), torch.randint(50257, (4, 64), device="cuda")
+    model, prompt = (
+        _gpt2().eval().requires_grad_(False),
+        torch.randint(50257, (4, 64), device="cuda"),
+    )
 
     def generate() -> None:
         tokens, past = prompt, None

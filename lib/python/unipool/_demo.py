@@ -40,9 +40,7 @@ def main() -> int:
         return 0
     names = list(filter(_child.is_installed, ("torch", "cupy", "jax", "tensorflow")))
     if len(names) < 2:
-        print(
-            "The demo needs at least two of torch, cupy, jax and tensorflow; install them and run it again."
-        )
+        print("The demo needs at least two of torch, cupy, jax and tensorflow to be installed.")
         return 0
     size = int(total * SHARE)
     print(

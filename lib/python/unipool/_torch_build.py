@@ -111,7 +111,7 @@ def _compile(torch: Torch, target: Path) -> None:
         if target.exists():
             return
         print(
-            f"unipool: compiling its allocator for torch {torch.version}, once, into {target.parent}",
+            f"unipool: compiling once for torch {torch.version}, into {target.parent}",
             file=sys.stderr,
         )
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
@@ -126,7 +126,8 @@ def _compile(torch: Torch, target: Path) -> None:
                 log = target.with_suffix(".log")
                 log.write_text(f"{shlex.join(command)}\n{result.stderr}")
                 raise BuildError(
-                    f"the allocator does not compile for torch {torch.version}; see {log}, and try a newer unipool"
+                    f"the allocator does not compile for torch {torch.version}; "
+                    f"see {log}, and try a newer unipool"
                 )
             with output.open() as built:
                 os.fsync(built.fileno())

@@ -1,4 +1,4 @@
-"""`unipool run` puts this folder on PYTHONPATH, so that every Python it leads to installs the pool."""
+"""`unipool run` puts this folder on PYTHONPATH, so every Python under it installs the pool."""
 
 import importlib
 import os

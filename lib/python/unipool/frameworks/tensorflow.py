@@ -73,7 +73,11 @@ def fill(size: int) -> tuple[Any, int]:
         raise RuntimeError("TensorFlow sees no GPU")
     with tf.device("GPU:0"):
         tensor = tf.ones((size // 4096, 1024))
+    return tensor, address(tensor)
+
+
+def address(tensor: Any) -> int:
     capsule = tf.experimental.dlpack.to_dlpack(tensor)
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     described = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    return tensor, ctypes.c_size_t.from_address(described).value  # a DLTensor starts with its data
+    return ctypes.c_size_t.from_address(described).value  # a DLTensor starts with its data

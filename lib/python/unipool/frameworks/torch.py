@@ -50,7 +50,7 @@ def attach() -> None:
     if (backend := torch.cuda.get_allocator_backend()) != "native":
         raise NotShared(
             f"its allocator has been changed to {backend}",
-            "remove that backend from PYTORCH_CUDA_ALLOC_CONF, or the change_current_allocator call",
+            "remove the backend from PYTORCH_CUDA_ALLOC_CONF, or the change_current_allocator call",
         )
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
         raise NotShared("PYTORCH_NO_CUDA_MEMORY_CACHING is set", "use UNIPOOL_CACHE=off instead")

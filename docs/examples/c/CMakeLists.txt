@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.16)
+project(example C)
+find_package(unipool REQUIRED)
+add_executable(example example.c)
+target_link_libraries(example unipool::unipool)
