@@ -29,7 +29,8 @@ cupy_allocator = Extension(
     depends=HEADERS,
     include_dirs=[".", "include"],
     libraries=["unipool"],
-    extra_link_args=["-Wl,-rpath,$ORIGIN"],
+    # auditwheel tells which C library a module is for by its link to one.
+    extra_link_args=["-Wl,-rpath,$ORIGIN,--no-as-needed", "-lc"],
     py_limited_api=True,
 )
 

@@ -64,7 +64,9 @@ class Allocator final : public Forwarder {
     }
     unipool_status status = unipool_adapter_free(ptr, stream, &block);
     if (status == UNIPOOL_INVALID_POINTER) return give_to_native(ptr);
-    if (status) TORCH_WARN_ONCE("unipool could not free a tensor: ", unipool_last_error());
+    if (status) {
+      TORCH_WARN_ONCE("unipool could not free a tensor: ", unipool_last_error());
+    }
     if (status || !block.ptr) return;
     devices_[block.device].ledger.remove(block.size);
     report(block, -1);

@@ -159,3 +159,15 @@ def test_demo():
     without, with_unipool = printed.split("With unipool")
     assert "FAILED" in without
     assert with_unipool.count("filled and freed") >= 3
+
+
+def test_a_trace_shows_all_three_frameworks(tmp_path):
+    trace = tmp_path / "pipeline.csv"
+    print(output(command("run", "--trace", trace, ROOT / "docs/examples/pipeline.py")))
+    timeline = pytest.importorskip("unipool._plot").read(str(trace), 0)
+    assert timeline.failure_count == 1
+    for name in ("cupy", "torch", "jax+other"):
+        assert (
+            max(moment.held.get(name, 0) for moment in timeline.moments)
+            > timeline.reserved_peak / 2
+        )

@@ -143,7 +143,7 @@ def test_cupys_allocator_follows_the_stream_and_raises_cupys_error(monkeypatch):
     driver("cuStreamCreate", ctypes.byref(current), 1)
     assert cupy.cuda.alloc(1000).ptr != address
     assert cupy.cuda.alloc(0).ptr == 0
-    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="total capacity of 2.00 GiB"):
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match=r"total capacity of 2\.00 GiB"):
         cupy.cuda.alloc(4 << 30)
     pool.free_all_blocks()
     assert pool.total_bytes() == 0

@@ -142,6 +142,7 @@ def test_pip_installs_it(dist, tmp_path, source):
             CUDA_HOME="",
         )
     )
-    check = "import unipool, unipool._cupy_allocator; print(unipool.library_path(), unipool.stats().device_total)"
+    check = "import unipool, unipool._cupy_allocator;"
+    check += "print(unipool.library_path(), unipool.stats().device_total)"
     printed = output(python("-c", check, cwd=tmp_path, **STAND_IN))
     assert printed.split() == [str(tmp_path / "unipool/libunipool.so"), str(2 << 30)]

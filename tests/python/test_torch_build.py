@@ -102,7 +102,7 @@ def test_each_torch_build_has_its_own_binary():
 @pytest.mark.parametrize("site", sorted(ROOT.glob(".cache/torch/*")), ids=lambda site: site.name)
 def test_the_subclass_compiles_against_a_wheels_headers_with_no_toolkit(site):
     flags = Torch(site / "torch", site.name, "", True).compile_flags()
-    assert f"-idirafter{site}" in flags[-2]
+    assert f"-isystem{site}" in flags[-2]
     command = [
         "c++",
         *flags,
@@ -113,5 +113,5 @@ def test_the_subclass_compiles_against_a_wheels_headers_with_no_toolkit(site):
         SOURCE / "lib/torch/allocator.cc",
     ]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
+    assert result.returncode == 0, [line for line in result.stderr.splitlines() if "error" in line]
     assert str(SOURCE / "lib/torch/crt/host_defines.h") in result.stderr

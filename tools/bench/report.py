@@ -64,7 +64,8 @@ def table(medians: Medians) -> str:
         if (ratio := target.ratio(medians)) is not None:
             verdict = "met" if ratio <= target.must else "MISSED"
             lines.append(
-                f"{target.title:<30}{ratio:8.4f}  must {target.must:<7.3g} aim {target.aim:<7.3g} {verdict}"
+                f"{target.title:<30}{ratio:8.4f}  "
+                f"must {target.must:<7.3g} aim {target.aim:<7.3g} {verdict}"
             )
     return "\n".join(lines)
 

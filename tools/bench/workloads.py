@@ -208,7 +208,7 @@ def pipeline_held() -> Sample:
     score = jax.jit(lambda x: jax.numpy.stack([jax.numpy.tanh(x * k) for k in range(8)]))
 
     def lap(count: int, look: Callable[[], None]) -> None:
-        signals = cupy.random.default_rng(0).random((count * 3, 1024), "float32")
+        signals = cupy.random.rand(count * 3, 1024, dtype="float32")
         features = cupy.log1p(cupy.abs(signals - signals.mean(0)))[:count].copy()
         del signals
         look()

@@ -166,7 +166,8 @@ def main(path: str, output: str, device: int | None) -> int:
     if timeline.failures:
         seconds, size, owner = timeline.failures[0]
         print(
-            f"Failed requests: {timeline.failure_count}. The first: {format_bytes(size)} for {owner}, at {seconds:.3f} s."
+            f"Failed requests: {timeline.failure_count}. "
+            f"The first: {format_bytes(size)} for {owner}, at {seconds:.3f} s."
         )
     for other in sorted(timeline.other_devices):
         print(f"The trace also has GPU {other}: add --device {other}.")

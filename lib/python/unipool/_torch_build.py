@@ -82,6 +82,7 @@ class Torch:
             raise BuildError(
                 f"torch {self.version} is not supported; use 2.{OLDEST_MINOR} or a later 2.x"
             )
+        cuda = self.cuda_headers()
         return [
             f"-std=c++{17 if minor < 12 else 20}",
             f"-DTORCH_MINOR={minor}",
@@ -90,8 +91,9 @@ class Torch:
             f"-I{SOURCE}",
             f"-I{PACKAGE / 'include'}",
             f"-isystem{self.folder / 'include'}",
-            f"-idirafter{self.cuda_headers()}",
-            f"-idirafter{SOURCE / 'lib/torch'}",
+            # Naming the system's own folder would break the C++ library's #include_next.
+            *[f"-isystem{cuda}"] * (cuda != Path("/usr/include")),
+            f"-isystem{SOURCE / 'lib/torch'}",
         ]
 
 

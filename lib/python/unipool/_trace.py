@@ -17,7 +17,7 @@ _COLUMNS = (*_REQUIRED, "stream", "device", "owner", "elapsed", "reserved", "out
 _LINES_BEFORE_HEADER = 20
 _GROUPED = re.compile(r"\d{1,3}(?:([,.'\s\u2019])\d{3})(?:\1\d{3})*(?:[.,]0{1,2})?")
 _DECIMAL = re.compile(r"\d+(?:[.,]\d+)?(?:[eE]\+?\d{1,2})?")
-_CLOCK = re.compile(r"(?:(\d+):)??(\d+):(\d\d)(?:[.,:](\d+))?\s*([ap]m)?$", re.IGNORECASE)
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d)(?:[.,:](\d+))?\s*([ap]m)?$", re.IGNORECASE)
 
 # Seconds, kind, bytes, owner, device, pointer, stream, and a sample's reserved bytes. A sample's
 # own bytes are those held outside unipool. A plain tuple, since there may be many millions.
@@ -75,7 +75,8 @@ def _find_header(file: TextIO, path: str) -> tuple[int, str, list[str]]:
             if set(_REQUIRED) <= set(names):
                 return number, delimiter, names
     raise ValueError(
-        f"{path} is not a trace: expected a UTF-8 CSV file with the columns Time, Action, Pointer and Size"
+        f"{path} is not a trace: expected a UTF-8 CSV file "
+        "with the columns Time, Action, Pointer and Size"
     )
 
 

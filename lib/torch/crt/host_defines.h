@@ -1,5 +1,6 @@
 /* Stands in for a toolkit header that the CUDA headers in PyTorch's wheels include and do not
- * bring. It comes last on the include path, and gives host code the few macros that it needs. */
+ * bring. A toolkit's headers find their own copy first. This one gives host code the few macros
+ * that it needs. */
 #pragma once
 // NOLINTBEGIN(bugprone-reserved-identifier): CUDA's names
 #define __host__
