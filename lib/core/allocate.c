@@ -128,6 +128,8 @@ static unipool_status allocate_in_scope(unipool_device *device, void **ptr,
     unipool_fence_if_due(device);
     UNIPOOL_TRY(obtain(device, &block, request->size, &view, &own));
   }
+  /* An outsider may have just freed this memory, and must not seem to hold it still. */
+  if (unipool_trace_is_on()) unipool_trace_sample(device);
   unipool_lane_lock(block->lane);
   UNIPOOL_BUMP(block->lane->misses, 1);
   *ptr = hand_out(device, block->lane, block, request, view.lifetime);

@@ -39,6 +39,7 @@ typedef struct unipool_device {
 
   /* Written on the way to the driver. */
   _Alignas(128) _Atomic uint64_t held; /* in every block taken from the card or the host */
+  atomic_int in_transit; /* blocks that the driver counts and `held` does not, or the reverse */
   _Atomic uint64_t held_peak;
   _Atomic uint64_t spilled;
   _Atomic uint64_t granted; /* the sum of the lanes' allowances */

@@ -73,7 +73,9 @@ static CUresult fence(const unipool_device *device, unipool_device *busy, uint64
 static CUresult return_orphans(unipool_device *device, uint64_t deadline) {
   unipool_block *orphans = atomic_exchange(&device->orphans, NULL);
   uint64_t fences = unipool_device_bit(device->ordinal);
-  bool needs_host = !unipool_cuda.context_record;
+  /* With the cache off a checker may be watching, and compute-sanitizer does not follow the order
+   * that a context's event gives. */
+  bool needs_host = !unipool_cuda.context_record || !device->cache_limit;
   for (unipool_block *block = orphans; block; block = block->next) {
     fences |= block->fences;
     needs_host |= block->kind != UNIPOOL_FROM_POOL;

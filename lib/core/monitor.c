@@ -38,9 +38,7 @@ static void look_at(unipool_device *device, watch *state) {
   unipool_stats now = unipool_stats_gather(device);
   const unipool_stats *seen = &state->seen;
   bool moved = now.outside != seen->outside || now.reserved > seen->reserved;
-  if (unipool_trace_is_on() && (moved || now.reserved != seen->reserved)) {
-    unipool_trace_sample(device->ordinal, &now);
-  }
+  if (unipool_trace_is_on()) unipool_trace_sample(device);
   if (moved || now.hits != seen->hits || now.misses != seen->misses ||
       now.allocated != seen->allocated) {
     *state = (watch){.quiet_since = unipool_now()};

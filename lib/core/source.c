@@ -178,7 +178,9 @@ unipool_status unipool_source_take(unipool_device *device, unipool_block **taken
   if (!block) return unipool_fail_host_memory();
   uint64_t limit = device->limit;
   if (limit) pthread_mutex_lock(&device->limit_lock);
+  device->in_transit++;
   CUresult result = take(device, block, stream, limit, may_overshoot);
+  device->in_transit--;
   if (limit) pthread_mutex_unlock(&device->limit_lock);
   if (result) unipool_block_recycle(block);
   return unipool_driver_status(result, "allocating");
@@ -208,11 +210,13 @@ CUresult unipool_source_give(unipool_device *device, unipool_block *block, unipo
   /* First, because another thread may be given the address as soon as the driver has it. */
   unipool_block_unlist(block);
   uintptr_t address = unipool_block_address(block);
+  device->in_transit++;
   CUresult result = block->kind == UNIPOOL_FROM_POOL   ? unipool_cuda.pool_free(address, stream)
                     : block->kind == UNIPOOL_FROM_HOST ? unipool_cuda.host_free((void *)address)
                                                        : unipool_cuda.plain_free(address);
+  if (!result) device->held -= block->size;
+  device->in_transit--;
   if (result) return result;
-  device->held -= block->size;
   if (block->kind == UNIPOOL_FROM_HOST) device->spilled -= block->size;
   unipool_block_recycle(block);
   return CUDA_SUCCESS;

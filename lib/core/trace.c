@@ -29,6 +29,7 @@ static off_t written;
 static uint64_t opened_at;
 static char buffer[1 << 16];
 static size_t buffered;
+static char last_totals[UNIPOOL_MAX_DEVICES][48];
 
 static void close_file(void) {
   if (file >= 0) close(file);
@@ -104,6 +105,7 @@ static unipool_status switch_to(const char *path) {
   if (next < 0) return UNIPOOL_OK;
   file = next;
   written = 0;
+  memset(last_totals, 0, sizeof last_totals);
   opened_at = unipool_now();
   unipool_tracing = true;
   buffered = (size_t)snprintf(buffer, sizeof buffer, HEADER);
@@ -150,10 +152,21 @@ void unipool_trace_block(const char *action, const unipool_block *block, unipool
 
 /* An empty allocation and its free, so that a reader who knows only RMM's actions can pass over it.
  */
-void unipool_trace_sample(int device, const unipool_stats *stats) {
-  char totals[48];
-  snprintf(totals, sizeof totals, "%" PRIu64 ",%" PRIu64, stats->reserved, stats->outside);
-  unipool_block_info nothing = {.device = device};
+void unipool_trace_sample(const unipool_device *device) {
+  /* While a block is between the driver's count and ours, it would look like an outsider's. */
+  uint64_t held = device->held;
+  if (device->in_transit) return;
+  unipool_stats stats = unipool_stats_gather(device);
+  if (device->in_transit || device->held != held) return;
+
+  char totals[sizeof *last_totals];
+  snprintf(totals, sizeof totals, "%" PRIu64 ",%" PRIu64, stats.reserved, stats.outside);
+  lock_trace();
+  bool changed = strcmp(totals, last_totals[device->ordinal]) != 0;
+  memcpy(last_totals[device->ordinal], totals, sizeof totals);
+  unlock_trace();
+  if (!changed) return;
+  unipool_block_info nothing = {.device = device->ordinal};
   unipool_label outsiders = unipool_outsiders();
   write_row("allocate", nothing, outsiders.text, totals);
   write_row("free", nothing, outsiders.text, ",");
@@ -161,8 +174,7 @@ void unipool_trace_sample(int device, const unipool_stats *stats) {
 
 /* The process may be about to end, so the failure and the totals behind it go to disk now. */
 void unipool_trace_failure(const unipool_request *request) {
-  unipool_stats stats = unipool_stats_gather(unipool_device_started(request->device));
-  unipool_trace_sample(request->device, &stats);
+  unipool_trace_sample(unipool_device_started(request->device));
   unipool_block_info wanted_block = {NULL, request->size, request->device, request->stream};
   write_row("allocate failure", wanted_block, unipool_owner_name(request->owner), ",");
   unipool_trace_flush();

@@ -2,7 +2,7 @@
 #ifndef UNIPOOL_CORE_TRACE_H_
 #define UNIPOOL_CORE_TRACE_H_
 
-#include "lib/core/blocks.h"
+#include "lib/core/device.h"
 
 extern atomic_bool unipool_tracing;
 
@@ -13,7 +13,8 @@ unipool_status unipool_trace_follow_option(void);
 
 void unipool_trace_block(const char *action, const unipool_block *block, unipool_stream stream);
 void unipool_trace_failure(const unipool_request *request);
-void unipool_trace_sample(int device, const unipool_stats *stats);
+/* Records the pool's totals if they have changed. Needs a scope, or a relaxed thread. */
+void unipool_trace_sample(const unipool_device *device);
 void unipool_trace_flush(void);
 
 #endif /* UNIPOOL_CORE_TRACE_H_ */

@@ -166,6 +166,7 @@ def test_a_trace_shows_all_three_frameworks(tmp_path):
     print(output(command("run", "--trace", trace, ROOT / "docs/examples/pipeline.py")))
     timeline = pytest.importorskip("unipool._plot").read(str(trace), 0)
     assert timeline.failure_count == 1
+    assert timeline.peak().total <= timeline.reserved_peak
     for name in ("cupy", "torch", "jax+other"):
         assert (
             max(moment.held.get(name, 0) for moment in timeline.moments)

@@ -52,6 +52,23 @@ except MemoryError: cycle(8 << 20)
     assert (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_memory_that_an_outsider_has_just_freed_is_not_counted_twice(tmp_path):
+    output(
+        record(
+            """
+jax = helpers.XlaAllocator(1 << 30)
+for _ in range(5):
+    address = jax.allocate(500 << 20)
+    time.sleep(0.02)
+    jax.free(address)
+    cycle(600 << 20)
+""",
+            tmp_path / "trace.csv",
+        )
+    )
+    assert peak(tmp_path / "trace.csv").total == 600 * MiB
+
+
 def test_each_process_has_its_own_file(tmp_path):
     output(
         record(

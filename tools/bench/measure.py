@@ -114,7 +114,7 @@ def _alone(results: Results, rows: list[str], workers: list[Worker]) -> None:
         worker.ask("prepare", "nothing")
     for worker in workers:
         for row in rows:
-            results.take_turns(row, [worker], 3 if row == "ragged_step" else 1)
+            results.take_turns(row, [worker], 1)
         worker.ask("prepare", "nothing")
 
 
@@ -124,20 +124,14 @@ def calls(results: Results) -> None:
 
 def torch(results: Results) -> None:
     workers = [Worker(name, "torch", "torch", "torchvision", GPT2) for name in contenders.TORCH]
-    ballast = Worker("native", "torch", "torch")
-    # PyTorch's own allocators and ours give everything back on request, so each starts afresh.
-    releasing = workers[:4]
     for row in ("torch_empty", "launch_bound_step", "generation"):
         results.take_turns(row, workers, results.rounds)
     results.take_turns("resnet_step", workers, results.rounds // 3)
-    _stop(workers[4:6])  # RMM's keep their memory, and leave the others no room
-    workers = [*releasing, workers[-1]]
+    # The card has room for five contenders' large batches.
+    _stop([worker for worker in workers if worker.name.startswith("rmm")])
+    workers = [worker for worker in workers if not worker.name.startswith("rmm")]
     results.take_turns("compute_bound_step", workers, results.rounds // 4)
-    _stop(workers[4:])
-    _alone(results, ["ragged_held", "ragged_step"], releasing)
-    ballast.ask("prepare", "ballast")
-    _alone(results, ["largest_batch"], releasing)
-    _stop([*releasing, ballast])
+    _stop(workers)
 
 
 def cupy(results: Results) -> None:
@@ -147,25 +141,40 @@ def cupy(results: Results) -> None:
     _stop(workers)
 
 
-def sharing(results: Results) -> None:
+def _share_among_three(results: Results) -> None:
     names = ("separate_pools", "unipool_no_cache", "unipool")
     workers = [Worker(name, "", "torch", "cupy", "jax") for name in names]
-    for worker in workers:
-        worker.send("prepare", "pipeline_held")
-    for worker in workers:
-        worker.receive()
-    for worker in workers:
-        results.add("pipeline_held", worker.name, worker.ask("sample", "pipeline_held"))
-        if worker.name == "unipool_no_cache":
-            # With no cache, the driver's count of used bytes is the three frameworks' live bytes.
-            results.add("pipeline_held", "live_bytes", worker.ask("counters")["used_peak"])
-        if worker is not workers[-1]:
-            worker.stop()
-    for row, name in [("lap", "unipool"), ("lap_fills_alone", "fills_alone")] * 2:
-        workers[-1].ask("prepare", row)
-        for _ in range(4):
-            results.add("lap", name, workers[-1].ask("sample", row))
-    workers[-1].stop()
+    try:
+        for worker in workers:
+            worker.send("prepare", "pipeline_held")
+        for worker in workers:
+            worker.receive()
+        for worker in workers:
+            results.add("pipeline_held", worker.name, worker.ask("sample", "pipeline_held"))
+            if worker.name == "unipool_no_cache":
+                # With no cache, the driver's used bytes are the three frameworks' live bytes.
+                results.add("pipeline_held", "live_bytes", worker.ask("counters")["used_peak"])
+            if worker is not workers[-1]:
+                worker.stop()
+        for row, name in [("lap", "unipool"), ("lap_fills_alone", "fills_alone")] * 2:
+            workers[-1].ask("prepare", row)
+            for _ in range(4):
+                results.add("lap", name, workers[-1].ask("sample", row))
+    except RuntimeError as error:
+        results.errors.append(str(error))
+    _stop(workers)
+
+
+def memory(results: Results) -> None:
+    # Started first, so that their imports overlap the other rows. These four give all their memory
+    # back on request, so each row starts afresh.
+    workers = [Worker(name, "torch", "torch", GPT2) for name in contenders.TORCH[:4]]
+    ballast = Worker("native", "torch", "torch")
+    _share_among_three(results)
+    _alone(results, ["ragged_held", "ragged_step"], workers)
+    ballast.ask("prepare", "ballast")
+    _alone(results, ["largest_batch"], workers)
+    _stop([*workers, ballast])
 
 
 def startup(results: Results) -> None:
@@ -202,4 +211,4 @@ def replay(results: Results, trace: str) -> None:
         results.run_calls(script.name)
 
 
-GROUPS = {group.__name__: group for group in (calls, torch, cupy, sharing, startup)}
+GROUPS = {group.__name__: group for group in (calls, torch, cupy, memory, startup)}

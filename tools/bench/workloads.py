@@ -152,7 +152,7 @@ def ragged_step() -> Sample:
 
     step, shapes = _gpt2_trainer(), random.Random(1)
     return _timed(
-        lambda: step(shapes.randint(4, 24), shapes.randint(128, 1024)), 15, torch.cuda.synchronize
+        lambda: step(shapes.randint(4, 24), shapes.randint(128, 1024)), 25, torch.cuda.synchronize
     )
 
 

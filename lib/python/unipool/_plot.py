@@ -139,7 +139,7 @@ def draw(timeline: Timeline, output: str) -> None:
             0,
             1,
             transform=axes.get_xaxis_transform(),
-            colors="red",
+            colors="black",
             linestyles="dashed",
             label="out of memory",
         )
