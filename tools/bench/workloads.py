@@ -107,7 +107,7 @@ def generation() -> Sample:
 
     def generate() -> None:
         tokens, past = prompt, None
-        for _ in range(6):
+        for _ in range(12):
             result = model(tokens, past_key_values=past, use_cache=True)
             tokens, past = result.logits[:, -1:].argmax(-1), result.past_key_values
 
