@@ -12,7 +12,11 @@ using namespace support;
 // Each case runs with a block that is cached, and with one that goes straight to the driver.
 class Ordering : public OnDevice, public testing::WithParamInterface<double> {
  protected:
-  Ordering() { MUST(cuCtxSynchronize()); }
+  // A lane's first free takes the slow path, which would leave the fast one untested.
+  Ordering() {
+    for (CUstream stream : {a, b}) release(alloc(size, stream), stream);
+    MUST(cuCtxSynchronize());
+  }
 
   void *filled_on(CUstream stream) {
     void *ptr = alloc(size, stream);
