@@ -92,7 +92,21 @@ static int claim_file(const char *path) {
   return open(own, flags | O_TRUNC, 0666);
 }
 
+/* A slip such as `--trace train.py` must not cost the user that file. */
+static bool holds_something_else(const char *path) {
+  char start[sizeof "Thread," - 1];
+  int existing = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+  if (existing < 0) return false;
+  ssize_t count = pread(existing, start, sizeof start, 0);
+  close(existing);
+  return count > 0 && memcmp(start, HEADER, (size_t)count) != 0;
+}
+
 static unipool_status switch_to(const char *path) {
+  if (holds_something_else(path)) {
+    return unipool_fail(UNIPOOL_INVALID_ARGUMENT,
+                        "UNIPOOL_TRACE (option trace): %.512s exists and is not a trace", path);
+  }
   int next = *path ? claim_file(path) : -1;
   if (*path && next < 0) {
     return unipool_fail(UNIPOOL_INVALID_ARGUMENT,

@@ -46,6 +46,16 @@ def test_a_mistake_gets_one_line(words, variables, message):
     assert message in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("content", "variables"),
+    [("print('my script')", {}), ("Thread,Time,", {"UNIPOOL_LIMIT": "4X"})],
+)
+def test_a_mistake_does_not_cost_the_file_named_as_the_trace(tmp_path, content, variables):
+    (tmp_path / "file").write_text(content)
+    assert command("run", "--trace", tmp_path / "file", "-c", "pass", **variables).returncode == 1
+    assert (tmp_path / "file").read_text() == content
+
+
 def test_demo_with_no_gpu_says_so_in_one_line():
     (line,) = output(command("demo", FAKE_CUDA_DEVICES="0", **STAND_IN)).splitlines()
     assert "needs an NVIDIA GPU" in line
@@ -59,11 +69,11 @@ def doctor(*words, exclude="torch cupy jax tensorflow numba rmm", **variables):
 
 def test_doctor_reports_a_healthy_machine_and_leaves_the_trace_alone(tmp_path):
     trace = tmp_path / "trace.csv"
-    trace.write_text("precious")
+    trace.write_text("Thread,Time,")
     report = json.loads(output(doctor("--json", UNIPOOL_LIMIT="80%", UNIPOOL_TRACE=str(trace))))
     assert report["ok"] and report["driver"]["cuda"] == "13.0"
     assert report["devices"][0]["pools"] and report["options"]["values"]["limit"] == "80%"
-    assert trace.read_text() == "precious"
+    assert trace.read_text() == "Thread,Time,"
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ def _set(name: str, value: object) -> None:
     elif value is False:
         value = "" if name in ("trace", "exclude", "build_dir") else "off"
     text = os.fsencode(value if isinstance(value, os.PathLike) else str(value))
+    text = os.path.expanduser(text)
     if b"\0" in text:
         raise ValueError(f"option {name} cannot contain a NUL character")
     check(library.unipool_set_option(name.encode(), text))
@@ -47,22 +48,29 @@ def apply(options: Mapping[str, object]) -> None:
     from .frameworks import MODULES
 
     before = {}
-    try:
-        # The trace comes last, because opening it replaces a file.
-        for name, value in sorted(options.items(), key=lambda item: item[0] == "trace"):
-            if value is None:
-                continue
+
+    def change(name: str, value: object) -> None:
+        if value is not None:
             try:
                 previous = get(name)
             except ValueError:
                 previous = ""
             _set(name, value)
             before[name] = previous
+
+    try:
+        for name, value in options.items():
+            if name != "trace":
+                change(name, value)
+        for name in names():
+            get(name)  # raises for a bad variable
         if unknown := excluded() - MODULES.keys():
             raise ValueError(
                 f"UNIPOOL_EXCLUDE (option exclude) names {', '.join(sorted(unknown))}; "
                 f"the frameworks are {', '.join(MODULES)}"
             )
+        # Last, because opening the trace replaces an older one.
+        change("trace", options.get("trace"))
         check(library.unipool_adapter_load_options())
     except Exception:
         for name, previous in before.items():
