@@ -166,7 +166,7 @@ void unipool_trace_block(const char *action, const unipool_block *block, unipool
 
 /* An empty allocation and its free, so that a reader who knows only RMM's actions can pass over it.
  */
-void unipool_trace_sample(const unipool_device *device) {
+static void sample(const unipool_device *device) {
   /* While a block is between the driver's count and ours, it would look like an outsider's. */
   uint64_t held = device->held;
   if (device->in_transit) return;
@@ -184,6 +184,14 @@ void unipool_trace_sample(const unipool_device *device) {
   unipool_label outsiders = unipool_outsiders();
   write_row("allocate", nothing, outsiders.text, totals);
   write_row("free", nothing, outsiders.text, ",");
+}
+
+/* One at a time, or an older reading could be written after a newer one. */
+void unipool_trace_sample(const unipool_device *device) {
+  static pthread_mutex_t sampling = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_lock(&sampling);
+  sample(device);
+  pthread_mutex_unlock(&sampling);
 }
 
 /* The process may be about to end, so the failure and the totals behind it go to disk now. */
