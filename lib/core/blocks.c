@@ -35,7 +35,7 @@ static slab *slabs;
 static unipool_block *spare;
 
 static link *bucket(const table *in, uintptr_t address) {
-  return &in->buckets[(address >> 8) * UINT64_C(0x9E3779B97F4A7C15) >> (64 - in->bits)];
+  return &in->buckets[unipool_hash(address >> 8, in->bits)];
 }
 
 static unipool_block *follow(link *from) {

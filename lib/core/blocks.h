@@ -52,6 +52,11 @@ enum { UNIPOOL_TAG_LIVE = 1, UNIPOOL_TAG_CLAIMED = 2, UNIPOOL_TAG_STATE = 3 };
 #define UNIPOOL_PEEK(field) atomic_load_explicit(&(field), memory_order_relaxed)
 #define UNIPOOL_POKE(field, value) atomic_store_explicit(&(field), value, memory_order_relaxed)
 
+/* The top `bits` bits of a multiplicative hash. */
+static inline uint64_t unipool_hash(uint64_t value, int bits) {
+  return value * UINT64_C(0x9E3779B97F4A7C15) >> (64 - bits);
+}
+
 static inline uintptr_t unipool_block_address(const unipool_block *block) {
   return UNIPOOL_PEEK(block->tag) & ~(uintptr_t)UNIPOOL_TAG_STATE;
 }

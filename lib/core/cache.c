@@ -3,7 +3,7 @@
 #include "lib/core/fence.h"
 #include "lib/core/options.h"
 
-enum { GRANTS_PER_BOUND = 64, REFUSALS_PER_SWEEP = 256 };
+enum { GRANTS_PER_BOUND = 64, REFUSALS_PER_SWEEP = 256, CLASSES_PER_EIGHTH = 4 };
 
 uint64_t unipool_cache_bytes(const unipool_device *device) {
   uint64_t sum = 0;
@@ -15,6 +15,15 @@ uint64_t unipool_cache_bytes(const unipool_device *device) {
 
 bool unipool_cache_admits(const unipool_device *device, size_t size) {
   return size <= device->cache_limit / (size > UNIPOOL_LARGEST_CLASS ? 2 : 1);
+}
+
+unipool_block **unipool_cache_find_larger(unipool_lane *lane, int bin, size_t rounded) {
+  for (int larger = bin + 1; larger <= bin + CLASSES_PER_EIGHTH && larger < UNIPOOL_LARGE_BIN;
+       larger++) {
+    const unipool_block *block = lane->bins[larger];
+    if (block && block->size <= rounded + rounded / 8) return &lane->bins[larger];
+  }
+  return NULL;
 }
 
 static void return_spare_allowance(unipool_device *device, unipool_lane *lane) {

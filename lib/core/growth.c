@@ -10,9 +10,9 @@ enum { FAMILIAR = 7 };
 /* How often `size` has been asked for before, up to FAMILIAR. Sizes that collide forget each other.
  */
 static unsigned count_request(unipool_device *device, size_t size) {
-  uint64_t hash = size * UINT64_C(0x9E3779B97F4A7C15);
-  _Atomic uint32_t *entry = &device->large_sizes[hash >> (64 - UNIPOOL_SIZE_BITS)];
-  uint32_t tag = (uint32_t)(hash >> 22) & ~(uint32_t)FAMILIAR;
+  uint64_t hash = unipool_hash(size, UNIPOOL_SIZE_BITS + 32);
+  _Atomic uint32_t *entry = &device->large_sizes[hash >> 32];
+  uint32_t tag = (uint32_t)hash & ~(uint32_t)FAMILIAR;
   uint32_t count = UNIPOOL_PEEK(*entry) ^ tag;
   if (count > FAMILIAR) count = 0;
   UNIPOOL_POKE(*entry, tag | (count + (count < FAMILIAR)));

@@ -61,8 +61,7 @@ unipool_lane *unipool_lane_search(unipool_device *device, uintptr_t key, _Atomic
 
 /* Takes no lock, so the caller checks the lane's key once it has locked it. */
 static inline unipool_lane *unipool_lane_find(unipool_device *device, uintptr_t key) {
-  _Atomic uint8_t *hint =
-      &device->lane_hints[key * UINT64_C(0x9E3779B97F4A7C15) >> (64 - UNIPOOL_HINT_BITS)];
+  _Atomic uint8_t *hint = &device->lane_hints[unipool_hash(key, UNIPOOL_HINT_BITS)];
   uint8_t index = UNIPOOL_PEEK(*hint);
   if (UNIPOOL_PEEK(device->lane_keys[index]) == key) return &device->lanes[index];
   return unipool_lane_search(device, key, hint);

@@ -105,6 +105,19 @@ TEST_F(Cache, AGrowingPoolWaitsForItsFreesOnlyWhileASizeIsNew) {
   EXPECT_EQ(fake_cuda_calls("cuEventSynchronize"), waits + 1);
 }
 
+TEST_F(Cache, LendsABlockThatIsAtMostAnEighthLarger) {
+  void *cached = alloc(72 * kKiB, a);
+  release(cached, a);
+  EXPECT_NE(alloc(73 * kKiB, a), cached);
+  EXPECT_NE(alloc(62 * kKiB, a), cached);
+  EXPECT_NE(alloc(64 * kKiB, b), cached);
+  EXPECT_EQ(alloc(64 * kKiB, a), cached);
+  EXPECT_EQ(stats().cached, 0U);
+  EXPECT_EQ(stats().rounding, (3 + 8) * kKiB);
+  release(cached, a);
+  EXPECT_EQ(alloc(72 * kKiB, a), cached);
+}
+
 TEST_F(Cache, KeepsALargeBlockOnlyForTheSameSize) {
   MUST(wrap_set_option("cache", "25%"));
   cycle(1, 20 * kMiB, a);
@@ -112,6 +125,9 @@ TEST_F(Cache, KeepsALargeBlockOnlyForTheSameSize) {
   EXPECT_EQ(stats().hits, 1U);
   cycle(1, 21 * kMiB, a);
   EXPECT_EQ(stats().cached, 21 * kMiB);
+  cycle(1, 17 * kMiB, a);
+  cycle(1, 16 * kMiB, a);
+  EXPECT_EQ(stats().hits, 1U);
 }
 
 TEST_F(Cache, WhenOffTheDriverSeesEveryFree) {
