@@ -18,6 +18,8 @@
 
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 CUcontext context;
 CUmemoryPool pool;
 
@@ -25,6 +27,16 @@ void must(int status) {
   if (!status) return;
   fprintf(stderr, "a call failed with status %d. %s\n", status, unipool_last_error());
   exit(1);
+}
+
+unipool_stats device_stats() {
+  unipool_stats stats = {sizeof stats};
+  must(unipool_get_stats(&stats, 0));
+  return stats;
+}
+
+double share(uint64_t part, uint64_t whole) {
+  return static_cast<double>(part) / static_cast<double>(whole);
 }
 
 struct Driver {
@@ -56,12 +68,12 @@ CUstream stream_number(size_t number) {
 
 // Repeats batches for a fixed time, so that the slow and the fast get samples of the same quality.
 template <typename Step>
-double nanoseconds_each(const Step &step, int batch = 200) {
-  using Clock = std::chrono::steady_clock;
+double nanoseconds_each(const Step &step, int batch = 200,
+                        Clock::duration at_least = std::chrono::milliseconds(15)) {
   Clock::time_point start = Clock::now();
   double steps = 0;
   std::chrono::duration<double, std::nano> spent{};
-  for (; spent < std::chrono::milliseconds(15); spent = Clock::now() - start, steps += batch) {
+  for (; !steps || spent < at_least; spent = Clock::now() - start, steps += batch) {
     for (int i = 0; i < batch; i++) step();
   }
   return spent.count() / steps;
@@ -90,7 +102,14 @@ double random_sizes(size_t count, size_t largest, size_t churning) {
     slot = Source::alloc(1 + below(largest), stream);
   };
   for (int i = 0; i < 20000; i++) replace();
-  double result = nanoseconds_each(replace);
+  // A fixed count, because misses thin out as the cache warms: in a fixed time, a slower machine
+  // would meet a colder cache.
+  const int timed = 100000;
+  uint64_t hits_before = device_stats().hits;
+  double result = nanoseconds_each(replace, timed, {});
+  if (uint64_t hits = device_stats().hits - hits_before) {
+    printf("hit_rate_%zu_of_%zu unipool %.4f\n", churning, count, share(hits, timed));
+  }
   for (void *ptr : live) Source::free(ptr, stream);
   return result;
 }
@@ -148,9 +167,7 @@ void compare(const char *row, long rounds, const Measure &measure) {
     must(unipool_trim(0));
     must(unipool_reset_peaks(0));
     printf("%s %s %.1f\n", row, contender, measure(source));
-    unipool_stats stats = {sizeof stats};
-    must(unipool_get_stats(&stats, 0));
-    printf("%s_held %s %lu\n", row, contender, stats.reserved_peak);
+    printf("%s_held %s %lu\n", row, contender, device_stats().reserved_peak);
   };
   for (long round = 0; round < rounds; round++) {
     turn("driver", Driver());
@@ -166,19 +183,16 @@ void holes(const char *row, size_t large_size) {
   std::vector<void *> large;
   CUstream stream = stream_number(0);
   must(unipool_trim(0));
-  unipool_stats stats = {sizeof stats};
-  must(unipool_get_stats(&stats, 0));
+  uint64_t quarter = device_stats().device_total / 4;
   std::mt19937 random(1);
-  for (size_t filled = 0; filled < stats.device_total / 4; filled += large_size) {
+  for (size_t filled = 0; filled < quarter; filled += large_size) {
     large.push_back(Unipool::alloc(large_size / 2 + random() % large_size, stream));
     small.push_back(Unipool::alloc(1 + random() % 200000, stream));
   }
   for (void *ptr : large) Unipool::free(ptr, stream);
   must(unipool_trim(0));
-  must(unipool_get_stats(&stats, 0));
-  printf("%s unipool %.4f\n", row,
-         static_cast<double>(stats.reserved - stats.used) /
-             (static_cast<double>(stats.device_total) / 4));
+  unipool_stats stats = device_stats();
+  printf("%s unipool %.4f\n", row, share(stats.reserved - stats.used, quarter));
   for (void *ptr : small) Unipool::free(ptr, stream);
 }
 

@@ -124,7 +124,7 @@ def calls(results: Results) -> None:
 
 def torch(results: Results) -> None:
     workers = [Worker(name, "torch", "torch", "torchvision", GPT2) for name in contenders.TORCH]
-    for row in ("torch_empty", "launch_bound_step", "generation"):
+    for row in ("torch_empty", "torch_allocator_alone", "launch_bound_step", "generation"):
         results.take_turns(row, workers, results.rounds)
     results.take_turns("resnet_step", workers, results.rounds // 3)
     # The card has room for five contenders' large batches.
@@ -136,7 +136,7 @@ def torch(results: Results) -> None:
 
 def cupy(results: Results) -> None:
     workers = [Worker(name, "cupy", "cupy") for name in contenders.CUPY]
-    for row in ("cupy_empty", "cupy_small_operations"):
+    for row in ("cupy_empty", "cupy_allocator_alone", "cupy_small_operations"):
         results.take_turns(row, workers, results.rounds)
     _stop(workers)
 

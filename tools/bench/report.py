@@ -48,7 +48,7 @@ TARGETS = [
 def _scaled(row: str, value: float) -> str:
     if row.endswith("_held"):
         return f"{value / 2**30:.2f} GiB"
-    if row.startswith(("largest", "holes")):
+    if row.startswith(("largest", "holes", "hit_rate")):
         return f"{value:g}"
     unit, size = ("ms", 1e6) if value >= 1e6 else ("us", 1e3) if value >= 1e3 else ("ns", 1)
     return f"{value / size:.4g} {unit}"

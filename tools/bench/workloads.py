@@ -69,6 +69,16 @@ def torch_empty() -> Sample:
     return _timed(lambda: torch.empty(1024, device=device), 5000, torch.cuda.synchronize)
 
 
+def torch_allocator_alone() -> Sample:
+    """A tensor of no elements costs all of torch.empty except the allocation."""
+    import torch
+
+    device = torch.device("cuda")
+    whole = torch_empty()
+    rest = _timed(lambda: torch.empty(0, device=device), 5000, torch.cuda.synchronize)
+    return lambda: whole() - rest()
+
+
 def launch_bound_step() -> Sample:
     import torch
 
@@ -118,6 +128,12 @@ def cupy_empty() -> Sample:
     import cupy
 
     return _timed(lambda: cupy.empty(1024, cupy.float32), 5000, cupy.cuda.Device().synchronize)
+
+
+def cupy_allocator_alone() -> Sample:
+    import cupy
+
+    return _timed(lambda: cupy.cuda.alloc(4096), 5000, cupy.cuda.Device().synchronize)
 
 
 def cupy_small_operations() -> Sample:
