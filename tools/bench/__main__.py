@@ -35,5 +35,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (_core.Error, ValueError, OSError) as error:
+    except (RuntimeError, ValueError, OSError) as error:
         sys.exit(f"bench: {error}")

@@ -17,6 +17,7 @@ from .worker import Worker
 
 ROOT = Path(__file__).parents[2]
 GPT2 = "transformers.models.gpt2.modeling_gpt2"
+RAGGED_SERIES = 5
 
 
 class Results:
@@ -68,17 +69,18 @@ class Results:
         for round_number in range(max(rounds, 1)):
             for worker in workers if round_number % 2 else workers[::-1]:
                 try:
-                    self.add(row, worker.name, worker.ask("sample", row))
+                    figures = worker.ask("sample", row)
                 except RuntimeError as error:
                     self.errors.append(str(error))
+                    continue
+                by_row = figures if isinstance(figures, dict) else {row: figures}
+                for name, value in by_row.items():
+                    self.add(name, worker.name, value)
         for worker, start in zip(ours, before, strict=True):
             end = worker.ask("counters")
             hits, misses = (end[name] - start[name] for name in ("hits", "misses"))
-            self.cache[row] = {
-                "hit_rate": hits / max(hits + misses, 1),
-                "rounding": end["rounding"],
-                "allocated": end["allocated"],
-            }
+            self.cache[row] = {"hit_rate": hits / max(hits + misses, 1)}
+            self.cache[row] |= worker.ask("rounding", row)
         self.save()
         print(f"{row} took {time.monotonic() - started:.1f} s", file=sys.stderr)
 
@@ -106,16 +108,6 @@ class Results:
 def _stop(workers: list[Worker]) -> None:
     for worker in workers:
         worker.stop()
-
-
-def _alone(results: Results, rows: list[str], workers: list[Worker]) -> None:
-    """Each contender has the card to itself."""
-    for worker in workers:
-        worker.ask("prepare", "nothing")
-    for worker in workers:
-        for row in rows:
-            results.take_turns(row, [worker], 1)
-        worker.ask("prepare", "nothing")
 
 
 def calls(results: Results) -> None:
@@ -166,14 +158,18 @@ def _share_among_three(results: Results) -> None:
 
 
 def memory(results: Results) -> None:
-    # Started first, so that their imports overlap the other rows. These four give all their memory
-    # back on request, so each row starts afresh.
-    workers = [Worker(name, "torch", "torch", GPT2) for name in contenders.TORCH[:4]]
+    # Started first, so that their imports overlap the other rows. RMM's pool never gives its memory
+    # back, so it could not leave the card to the next contender.
+    names = [name for name in contenders.TORCH if not name.startswith("rmm")]
+    workers = [Worker(name, "torch", "torch", GPT2) for name in names]
     ballast = Worker("native", "torch", "torch")
     _share_among_three(results)
-    _alone(results, ["ragged_held", "ragged_step"], workers)
+    results.take_turns("ragged", workers, RAGGED_SERIES)
     ballast.ask("prepare", "ballast")
-    _alone(results, ["largest_batch"], workers)
+    for worker in workers:
+        worker.ask("prepare", "largest_batch")
+        results.add("largest_batch", worker.name, worker.ask("sample", "largest_batch"))
+        worker.ask("prepare", "nothing")
     _stop([*workers, ballast])
 
 

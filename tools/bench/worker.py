@@ -25,8 +25,12 @@ def _serve(pipe: Connection, name: str, framework: str, preload: tuple[str, ...]
                 # Collections of the frameworks' own objects would land on random samples.
                 gc.freeze()
                 pipe.send(None)
+            elif request == "sample":
+                pipe.send(samplers[row]())
+            elif request == "rounding":
+                pipe.send(workloads.rounding(samplers[row]))
             else:
-                pipe.send(samplers[row]() if request == "sample" else workloads.counters())
+                pipe.send(workloads.counters())
         except Exception as error:
             pipe.send(RuntimeError(f"{name} failed in {row}: {error}"[:400]))
 

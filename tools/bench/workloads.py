@@ -1,5 +1,7 @@
 """The work. Each function sets itself up, and returns what takes one sample."""
 
+import gc
+import itertools
 import random
 import time
 from collections.abc import Callable
@@ -7,7 +9,11 @@ from typing import Any
 
 import unipool
 
-Sample = Callable[[], float]
+# Gives the row's figure, or those of several rows by name.
+Sample = Callable[[], Any]
+
+# Called in each training step, when all of its activations are live.
+_probes: list[Callable[[], None]] = []
 
 
 def _timed(step: Callable[[], object], repeats: int, synchronize: Callable[[], object]) -> Sample:
@@ -33,6 +39,8 @@ def _trainer(model: Any, loss_of: Callable[..., Any]) -> Callable[..., None]:
         optimizer.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
             loss = loss_of(*batch)
+        for probe in _probes:
+            probe()
         loss.backward()
         optimizer.step()
 
@@ -153,23 +161,32 @@ def _growth_of_card(steps: Callable[[Callable[[], None]], None]) -> float:
     return float(seen[0] - min(seen))
 
 
-def ragged_held() -> Sample:
-    def steps(look: Callable[[], None]) -> None:
-        step, shapes = _gpt2_trainer(), random.Random(0)
-        for _ in range(40):
-            step(shapes.randint(4, 24), shapes.randint(128, 1024))
-            look()
-
-    return lambda: _growth_of_card(steps)
-
-
-def ragged_step() -> Sample:
+def ragged() -> Sample:
+    """Each sample trains on another series of shapes, from an empty cache, and leaves it empty."""
     import torch
 
-    step, shapes = _gpt2_trainer(), random.Random(1)
-    return _timed(
-        lambda: step(shapes.randint(4, 24), shapes.randint(128, 1024)), 25, torch.cuda.synchronize
-    )
+    seeds = itertools.count()
+
+    def train(batches: int, shapes: random.Random) -> dict[str, float]:
+        figures = {}
+
+        def steps(look: Callable[[], None]) -> None:
+            step = _gpt2_trainer()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(batches):
+                step(shapes.randint(4, 24), shapes.randint(128, 1024))
+                look()
+            torch.cuda.synchronize()
+            figures["ragged_step"] = (time.perf_counter() - start) / batches * 1e9
+
+        figures["ragged_held"] = _growth_of_card(steps)
+        gc.collect()
+        nothing()
+        return figures
+
+    train(2, random.Random("warm-up"))
+    return lambda: train(40, random.Random(next(seeds)))
 
 
 def nothing() -> Sample:
@@ -287,7 +304,14 @@ def lap_fills_alone() -> Sample:
 
 def counters() -> dict[str, int]:
     stats = unipool.stats()
-    return {
-        name: getattr(stats, name)
-        for name in ("hits", "misses", "rounding", "allocated", "used_peak")
-    }
+    return {name: getattr(stats, name) for name in ("hits", "misses", "used_peak")}
+
+
+def rounding(sample: Sample) -> dict[str, int]:
+    """Takes one more sample, untimed, and gives the moment that lost the most to rounding."""
+    seen = [unipool.stats()]
+    _probes.append(lambda: seen.append(unipool.stats()))
+    sample()
+    _probes.clear()
+    worst = max(seen, key=lambda stats: stats.rounding)
+    return {"rounding": worst.rounding, "allocated": worst.allocated}
