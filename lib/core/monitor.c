@@ -34,18 +34,21 @@ static bool release_idle_memory(unipool_device *device) {
   return finished;
 }
 
-static void look_at(unipool_device *device, watch *state) {
+static void release_if_idle(unipool_device *device, watch *state) {
+  uint64_t idle = unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
+  if (!idle) {
+    *state = (watch){.quiet_since = unipool_now()};
+    return;
+  }
   unipool_stats now = unipool_stats_gather(device);
   const unipool_stats *seen = &state->seen;
   bool moved = now.outside != seen->outside || now.reserved > seen->reserved;
-  if (unipool_trace_is_on()) unipool_trace_sample(device);
   if (moved || now.hits != seen->hits || now.misses != seen->misses ||
       now.allocated != seen->allocated) {
     *state = (watch){.quiet_since = unipool_now()};
   }
   state->seen = now;
-  uint64_t idle = unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
-  if (idle && !state->released && unipool_now() - state->quiet_since >= idle) {
+  if (!state->released && unipool_now() - state->quiet_since >= idle) {
     state->released = release_idle_memory(device);
   }
 }
@@ -58,7 +61,9 @@ static void *run(void *unused) {
       break;
     for (int ordinal = 0; ordinal < unipool_cuda.devices; ordinal++) {
       unipool_device *device = unipool_device_started(ordinal);
-      if (device) look_at(device, &watches[ordinal]);
+      if (!device) continue;
+      if (unipool_trace_is_on()) unipool_trace_sample(device);
+      release_if_idle(device, &watches[ordinal]);
     }
     unipool_trace_flush();
     ticking = false;
