@@ -73,7 +73,7 @@ double nanoseconds_each(const Step &step, int batch = 200,
   Clock::time_point start = Clock::now();
   double steps = 0;
   std::chrono::duration<double, std::nano> spent{};
-  for (; !steps || spent < at_least; spent = Clock::now() - start, steps += batch) {
+  for (; steps == 0 || spent < at_least; spent = Clock::now() - start, steps += batch) {
     for (int i = 0; i < batch; i++) step();
   }
   return spent.count() / steps;

@@ -165,28 +165,32 @@ def ragged() -> Sample:
     """Each sample trains on another series of shapes, from an empty cache, and leaves it empty."""
     import torch
 
-    seeds = itertools.count()
+    series = map(random.Random, itertools.count())
 
-    def train(batches: int, shapes: random.Random) -> dict[str, float]:
+    def train(batches: list[tuple[int, int]]) -> dict[str, float]:
         figures = {}
 
         def steps(look: Callable[[], None]) -> None:
             step = _gpt2_trainer()
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(batches):
-                step(shapes.randint(4, 24), shapes.randint(128, 1024))
+            for sequences, length in batches:
+                step(sequences, length)
                 look()
             torch.cuda.synchronize()
-            figures["ragged_step"] = (time.perf_counter() - start) / batches * 1e9
+            figures["ragged_step"] = (time.perf_counter() - start) / len(batches) * 1e9
 
         figures["ragged_held"] = _growth_of_card(steps)
         gc.collect()
         nothing()
         return figures
 
-    train(2, random.Random("warm-up"))
-    return lambda: train(40, random.Random(next(seeds)))
+    def sample() -> dict[str, float]:
+        shapes = next(series)
+        return train([(shapes.randint(4, 24), shapes.randint(128, 1024)) for _ in range(40)])
+
+    train([(4, 128), (8, 512)])  # small, since all contenders warm up at once
+    return sample
 
 
 def nothing() -> Sample:
