@@ -24,9 +24,11 @@ def main() -> None:
     results = measure.Results(card, arguments.rounds, Path(arguments.json))
     if arguments.replay:
         measure.replay(results, arguments.replay)
+        results.save()
     else:
         for group in arguments.groups or measure.GROUPS:
             measure.GROUPS[group](results)
+            results.save()
     print(report.table(results.medians()), *sorted(set(results.errors)), sep="\n")
     if arguments.chart:
         report.chart(results.medians(), card, arguments.chart)

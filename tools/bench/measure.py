@@ -18,10 +18,11 @@ from .worker import Worker
 ROOT = Path(__file__).parents[2]
 GPT2 = "transformers.models.gpt2.modeling_gpt2"
 RAGGED_SERIES = 5
+TURNS_PER_ROUND = {"torch_empty": 10, "launch_bound_step": 4, "generation": 20, "resnet_step": 2}
 
 
 class Results:
-    """Saved as it grows, so that an interrupted run keeps what it has measured."""
+    """Saved after each row, so that an interrupted run keeps what it has measured."""
 
     def __init__(self, card: str, rounds: int, path: Path) -> None:
         self.card, self.rounds, self.path = card, rounds, path
@@ -31,7 +32,6 @@ class Results:
 
     def add(self, row: str, contender: str, value: float) -> None:
         self.samples[row][contender].append(value)
-        self.save()
 
     def save(self) -> None:
         record = {
@@ -116,9 +116,9 @@ def calls(results: Results) -> None:
 
 def torch(results: Results) -> None:
     workers = [Worker(name, "torch", "torch", "torchvision", GPT2) for name in contenders.TORCH]
-    for row in ("torch_empty", "torch_allocator_alone", "launch_bound_step", "generation"):
-        results.take_turns(row, workers, results.rounds)
-    results.take_turns("resnet_step", workers, results.rounds // 3)
+    # The host's speed changes within a second, so the turns are short and many.
+    for row, turns in TURNS_PER_ROUND.items():
+        results.take_turns(row, workers, results.rounds * turns)
     # The card has room for five contenders' large batches.
     _stop([worker for worker in workers if worker.name.startswith("rmm")])
     workers = [worker for worker in workers if not worker.name.startswith("rmm")]
@@ -129,7 +129,7 @@ def torch(results: Results) -> None:
 def cupy(results: Results) -> None:
     workers = [Worker(name, "cupy", "cupy") for name in contenders.CUPY]
     for row in ("cupy_empty", "cupy_allocator_alone", "cupy_small_operations"):
-        results.take_turns(row, workers, results.rounds)
+        results.take_turns(row, workers, results.rounds * 10)
     _stop(workers)
 
 

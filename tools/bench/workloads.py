@@ -4,7 +4,7 @@ import gc
 import itertools
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import unipool
@@ -74,17 +74,7 @@ def torch_empty() -> Sample:
     import torch
 
     device = torch.device("cuda")
-    return _timed(lambda: torch.empty(1024, device=device), 5000, torch.cuda.synchronize)
-
-
-def torch_allocator_alone() -> Sample:
-    """A tensor of no elements costs all of torch.empty except the allocation."""
-    import torch
-
-    device = torch.device("cuda")
-    whole = torch_empty()
-    rest = _timed(lambda: torch.empty(0, device=device), 5000, torch.cuda.synchronize)
-    return lambda: whole() - rest()
+    return _timed(lambda: torch.empty(1024, device=device), 1000, torch.cuda.synchronize)
 
 
 def launch_bound_step() -> Sample:
@@ -93,7 +83,7 @@ def launch_bound_step() -> Sample:
     layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True, device="cuda")
     model = torch.nn.TransformerEncoder(layer, 12)
     tokens = torch.randn(2, 128, 768, device="cuda")
-    return _timed(_trainer(model, lambda: model(tokens).square().mean()), 3, torch.cuda.synchronize)
+    return _timed(_trainer(model, lambda: model(tokens).square().mean()), 1, torch.cuda.synchronize)
 
 
 def resnet_step() -> Sample:
@@ -104,7 +94,7 @@ def resnet_step() -> Sample:
         torchvision.models.resnet50().cuda(),
         torch.randn(16, 3, 224, 224, device="cuda"),
     )
-    return _timed(_trainer(model, lambda: model(images).square().mean()), 2, torch.cuda.synchronize)
+    return _timed(_trainer(model, lambda: model(images).square().mean()), 1, torch.cuda.synchronize)
 
 
 def compute_bound_step() -> Sample:
@@ -116,39 +106,40 @@ def compute_bound_step() -> Sample:
 
 
 def generation() -> Sample:
+    """One token at a time, starting again from the prompt after 128."""
     import torch
 
-    model, prompt = (
-        _gpt2().eval().requires_grad_(False),
-        torch.randint(50257, (4, 64), device="cuda"),
-    )
+    model = _gpt2().eval().requires_grad_(False)
+    prompt = torch.randint(50257, (4, 64), device="cuda")
 
-    def generate() -> None:
-        tokens, past = prompt, None
-        for _ in range(12):
-            result = model(tokens, past_key_values=past, use_cache=True)
-            tokens, past = result.logits[:, -1:].argmax(-1), result.past_key_values
+    def generate() -> Iterator[None]:
+        while True:
+            tokens, past = prompt, None
+            for _ in range(128):
+                result = model(tokens, past_key_values=past, use_cache=True)
+                tokens, past = result.logits[:, -1:].argmax(-1), result.past_key_values
+                yield
 
-    return _timed(generate, 1, torch.cuda.synchronize)
+    return _timed(generate().__next__, 1, torch.cuda.synchronize)
 
 
 def cupy_empty() -> Sample:
     import cupy
 
-    return _timed(lambda: cupy.empty(1024, cupy.float32), 5000, cupy.cuda.Device().synchronize)
+    return _timed(lambda: cupy.empty(1024, cupy.float32), 1000, cupy.cuda.Device().synchronize)
 
 
 def cupy_allocator_alone() -> Sample:
     import cupy
 
-    return _timed(lambda: cupy.cuda.alloc(4096), 5000, cupy.cuda.Device().synchronize)
+    return _timed(lambda: cupy.cuda.alloc(4096), 1000, cupy.cuda.Device().synchronize)
 
 
 def cupy_small_operations() -> Sample:
     import cupy
 
     a, b = cupy.ones(1000, "float32"), cupy.ones(1000, "float32")
-    return _timed(lambda: cupy.sqrt(a * b + a) - b, 500, cupy.cuda.Device().synchronize)
+    return _timed(lambda: cupy.sqrt(a * b + a) - b, 100, cupy.cuda.Device().synchronize)
 
 
 def _growth_of_card(steps: Callable[[Callable[[], None]], None]) -> float:
