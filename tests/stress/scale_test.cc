@@ -1,4 +1,4 @@
-// Host memory stays flat. The benchmark's `scale` rows show the same for time.
+// Host memory stays flat. Time is under "Scale" in docs/benchmarks.md.
 #include <malloc.h>
 
 #include <vector>

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from . import _trace
-from ._stats import format_bytes
+from ._stats import format_bytes, unit_for
 
 COLUMNS = 2000  # enough to draw, however long the trace
 MOST_FAILURES_DRAWN = 500
@@ -118,8 +118,7 @@ def _plain(name: str) -> str:
 
 def draw(timeline: Timeline, output: str) -> None:
     moments, peak = timeline.moments, timeline.peak()
-    unit_name = format_bytes(max(peak.total, timeline.reserved_peak)).split()[1]
-    unit = 1024 ** ("B", "KiB", "MiB", "GiB", "TiB").index(unit_name)
+    unit_name, unit = unit_for(max(peak.total, timeline.reserved_peak))
     times = [moment.seconds for moment in moments]
     owners = list({name: None for moment in moments for name, size in moment.held.items() if size})
 

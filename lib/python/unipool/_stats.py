@@ -10,10 +10,16 @@ from dataclasses import dataclass
 from . import _core, frameworks
 
 
-def format_bytes(size: float) -> str:
+def unit_for(size: float) -> tuple[str, int]:
+    """The name and the bytes of the largest unit that `size` fills."""
     units = ("B", "KiB", "MiB", "GiB", "TiB")
     power = min(max(int(size).bit_length() - 1, 0) // 10, len(units) - 1)
-    return f"{size / 1024**power:.{2 if power else 0}f} {units[power]}"
+    return units[power], 1024**power
+
+
+def format_bytes(size: float) -> str:
+    name, unit = unit_for(size)
+    return f"{size / unit:.{2 if unit > 1 else 0}f} {name}"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -100,7 +100,7 @@ def read(path: str, progress: Callable[[int], object] = lambda _: None) -> Itera
 
         padding = [""] * len(names)
         rows = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
-        clock = _Clock()
+        clock, has_elapsed = _Clock(), "elapsed" in names
         latest = 0.0
         try:
             for row in rows:
@@ -121,9 +121,7 @@ def read(path: str, progress: Callable[[int], object] = lambda _: None) -> Itera
                 if cells < needed:
                     raise ValueError(f"it has {cells} of {len(names)} columns")
                 seconds = (
-                    _whole_number(elapsed, "Elapsed") / 1e6
-                    if "elapsed" in names
-                    else clock.read(time)
+                    _whole_number(elapsed, "Elapsed") / 1e6 if has_elapsed else clock.read(time)
                 )
                 if seconds > latest:
                     latest = seconds
