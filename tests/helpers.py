@@ -49,6 +49,12 @@ def output(result):
     return result.stdout
 
 
+def build_library(path, source, *flags):
+    words = ["cc", "-shared", "-fPIC", "-xc", "-", "-xnone", "-o", path, *flags]
+    subprocess.run(words, input=source, text=True, check=True)
+    return path
+
+
 def driver(name, *arguments):
     """Calls whichever driver is loaded, as a library that knows nothing of unipool would."""
     status = getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments)

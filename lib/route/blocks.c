@@ -68,7 +68,7 @@ __attribute__((noinline)) static CUresult alloc_slowly(unipool_caller *caller, C
 static CUresult alloc_on(int device, unipool_caller *caller, CUdeviceptr *ptr, size_t size,
                          CUmemoryPool pool, CUstream stream) {
   if (may_export(caller, pool, device))
-    return unipool_original.alloc_from_pool(ptr, size, pool, stream);
+    return unipool_retried_alloc_from_pool(ptr, size, pool, stream);
   size_t guard = unipool_caller_is_framework(caller) || size > SIZE_MAX - GUARD ? 0 : GUARD;
   unipool_request request = {.size = size + guard,
                              .device = device,
@@ -88,7 +88,7 @@ CUresult unipool_routed_alloc_async(unipool_caller *caller, CUdeviceptr *ptr, si
   CUmemoryPool pool = device < 0 ? NULL : current_pool(device);
   if (pool && (pool == unipool_default_pool(device) || unipool_device_sharing(pool) == device))
     return alloc_on(device, caller, ptr, size, pool, stream);
-  return unipool_original.alloc_async(ptr, size, stream);
+  return unipool_retried_alloc_async(ptr, size, stream);
 }
 
 CUresult unipool_routed_alloc_from_pool(unipool_caller *caller, CUdeviceptr *ptr, size_t size,
@@ -96,7 +96,7 @@ CUresult unipool_routed_alloc_from_pool(unipool_caller *caller, CUdeviceptr *ptr
   int device = ptr && size && !unipool_driver_start() ? unipool_device_sharing(pool) : -1;
   /* To the caller a default stream is the current device's, and to the core it is the block's. */
   if (device < 0 || (unipool_stream_is_default(stream) && device_of_stream(stream) != device))
-    return unipool_original.alloc_from_pool(ptr, size, pool, stream);
+    return unipool_retried_alloc_from_pool(ptr, size, pool, stream);
   return alloc_on(device, caller, ptr, size, pool, stream);
 }
 

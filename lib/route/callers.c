@@ -6,7 +6,7 @@
 
 #include "lib/core/base/message.h"
 
-unipool_caller unipool_callers[UNIPOOL_MAX_CALLERS];
+unipool_caller unipool_callers[UNIPOOL_RETRIED + 1];
 
 /* Callers are only ever appended, so readers need no lock. */
 static atomic_int count;
@@ -66,3 +66,5 @@ bool unipool_adapter_route_taken(const char *name) {
   const unipool_caller *caller = unipool_caller_find(name);
   return caller && caller->taken;
 }
+
+bool unipool_adapter_retry_taken(void) { return unipool_callers[UNIPOOL_RETRIED].taken; }

@@ -6,7 +6,11 @@
 
 #include "lib/route/route.h"
 
-enum { UNIPOOL_MAX_CALLERS = 16, UNIPOOL_CALLER_NAME_CAPACITY = 32 };
+enum {
+  UNIPOOL_MAX_CALLERS = 16,
+  UNIPOOL_RETRIED = UNIPOOL_MAX_CALLERS, /* stands for all the libraries that are only retried */
+  UNIPOOL_CALLER_NAME_CAPACITY = 32
+};
 
 typedef struct unipool_caller {
   _Atomic unipool_route_kind kind;
@@ -17,7 +21,7 @@ typedef struct unipool_caller {
   _Atomic uint64_t caps[UNIPOOL_MAX_DEVICES];
 } unipool_caller;
 
-extern unipool_caller unipool_callers[UNIPOOL_MAX_CALLERS];
+extern unipool_caller unipool_callers[UNIPOOL_RETRIED + 1];
 
 unipool_caller *unipool_caller_find(const char *name);
 

@@ -11,6 +11,11 @@ typedef struct unipool_originals {
   CUresult (*_Atomic alloc)(CUdeviceptr *, size_t);
   CUresult (*_Atomic alloc_async)(CUdeviceptr *, size_t, CUstream);
   CUresult (*_Atomic alloc_from_pool)(CUdeviceptr *, size_t, CUmemoryPool, CUstream);
+  CUresult (*_Atomic alloc_pitched)(CUdeviceptr *, size_t *, size_t, size_t, unsigned);
+  CUresult (*_Atomic create_array)(void *, const void *);
+  CUresult (*_Atomic create_3d_array)(void *, const void *);
+  CUresult (*_Atomic create_mipmap)(void *, const void *, unsigned);
+  CUresult (*_Atomic create_pages)(void *, size_t, const void *, unsigned long long);
   CUresult (*_Atomic free)(CUdeviceptr);
   CUresult (*_Atomic free_async)(CUdeviceptr, CUstream);
   CUresult (*_Atomic destroy_context)(CUcontext);
@@ -58,6 +63,19 @@ CUresult unipool_routed_device_pointer(CUdeviceptr *on_device, void *on_host, un
 CUresult unipool_routed_copy_within(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream on);
 CUresult unipool_routed_copy_up(CUdeviceptr to, const void *from, size_t size, CUstream on);
 CUresult unipool_routed_copy_down(void *to, CUdeviceptr from, size_t size, CUstream on);
+
+/* retry.c: the driver's own memory, not counted. Only a call that finds none differs from its. */
+CUresult unipool_retried_alloc(CUdeviceptr *ptr, size_t size);
+CUresult unipool_retried_alloc_async(CUdeviceptr *ptr, size_t size, CUstream stream);
+CUresult unipool_retried_alloc_from_pool(CUdeviceptr *ptr, size_t size, CUmemoryPool pool,
+                                         CUstream stream);
+CUresult unipool_retried_alloc_pitched(CUdeviceptr *ptr, size_t *pitch, size_t width, size_t height,
+                                       unsigned element_size);
+CUresult unipool_retried_create_array(void *array, const void *shape);
+CUresult unipool_retried_create_3d_array(void *array, const void *shape);
+CUresult unipool_retried_create_mipmap(void *array, const void *shape, unsigned levels);
+CUresult unipool_retried_create_pages(void *handle, size_t size, const void *properties,
+                                      unsigned long long flags);
 
 /* These need the driver to have started, and start no device. */
 CUmemoryPool unipool_default_pool(int device); /* NULL if it has none */

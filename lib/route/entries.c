@@ -18,6 +18,11 @@ enum { PER_THREAD_FLAG = 2, NEWEST_KNOWN_VERSION = 13000 };
   X(pool_set, "cuMemPoolSetAttribute", "", 0)                 \
   X(free, "cuMemFree", "_v2", 3020)                           \
   X(free_async, "cuMemFreeAsync", "", 0)                      \
+  X(alloc_pitched, "cuMemAllocPitch", "_v2", 3020)            \
+  X(create_array, "cuArrayCreate", "_v2", 3020)               \
+  X(create_3d_array, "cuArray3DCreate", "_v2", 3020)          \
+  X(create_mipmap, "cuMipmappedArrayCreate", "", 0)           \
+  X(create_pages, "cuMemCreate", "", 0)                       \
   X(destroy_context, "cuCtxDestroy", "_v2", 4000)             \
   X(reset_device, "cuDevicePrimaryCtxReset", "_v2", 11000)    \
   X(pool_get, "cuMemPoolGetAttribute", "", 0)                 \
@@ -60,6 +65,15 @@ static CUresult down_per_thread(void *to, CUdeviceptr from, size_t size, CUstrea
   return unipool_routed_copy_down(to, from, size, per_thread(stream));
 }
 
+static CUresult retried_per_thread(CUdeviceptr *ptr, size_t size, CUstream stream) {
+  return unipool_retried_alloc_async(ptr, size, per_thread(stream));
+}
+
+static CUresult retried_from_pool_per_thread(CUdeviceptr *ptr, size_t size, CUmemoryPool pool,
+                                             CUstream stream) {
+  return unipool_retried_alloc_from_pool(ptr, size, pool, per_thread(stream));
+}
+
 #ifdef __clang__
 #define UNINSTRUMENTED __attribute__((no_sanitize("address"), disable_sanitizer_instrumentation))
 #else
@@ -67,20 +81,23 @@ static CUresult down_per_thread(void *to, CUdeviceptr from, size_t size, CUstrea
 #endif
 
 /* RTLD_DEFAULT and RTLD_NEXT depend on who calls dlsym, so that must remain a tail call. */
+#define DEFINE_LOOKUPS(n)                                                                       \
+  UNINSTRUMENTED static void *dlsym_##n(void *handle, const char *symbol) {                     \
+    void *entry = entry_for_dlsym(n, handle, symbol);                                           \
+    return entry ? entry : dlsym(handle, symbol);                                               \
+  }                                                                                             \
+  static CUresult look_up_##n(const char *name, void **found, int version, cuuint64_t flags) {  \
+    CUresult result = unipool_original.look_up(name, found, version, flags);                    \
+    return redirect(n, result, name, found, version, flags);                                    \
+  }                                                                                             \
+  static CUresult look_up_v2_##n(const char *name, void **found, int version, cuuint64_t flags, \
+                                 void *status) {                                                \
+    CUresult result = unipool_original.look_up_v2(name, found, version, flags, status);         \
+    return redirect(n, result, name, found, version, flags);                                    \
+  }
+
 #define DEFINE_ENTRIES(n)                                                                        \
-  UNINSTRUMENTED static void *dlsym_##n(void *handle, const char *symbol) {                      \
-    void *entry = entry_for_dlsym(n, handle, symbol);                                            \
-    return entry ? entry : dlsym(handle, symbol);                                                \
-  }                                                                                              \
-  static CUresult look_up_##n(const char *name, void **found, int version, cuuint64_t flags) {   \
-    CUresult result = unipool_original.look_up(name, found, version, flags);                     \
-    return redirect(n, result, name, found, version, flags);                                     \
-  }                                                                                              \
-  static CUresult look_up_v2_##n(const char *name, void **found, int version, cuuint64_t flags,  \
-                                 void *status) {                                                 \
-    CUresult result = unipool_original.look_up_v2(name, found, version, flags, status);          \
-    return redirect(n, result, name, found, version, flags);                                     \
-  }                                                                                              \
+  DEFINE_LOOKUPS(n)                                                                              \
   static CUresult alloc_##n(CUdeviceptr *ptr, size_t size) {                                     \
     return unipool_routed_alloc(&unipool_callers[n], ptr, size);                                 \
   }                                                                                              \
@@ -110,6 +127,24 @@ static CUresult down_per_thread(void *to, CUdeviceptr from, size_t size, CUstrea
     return unipool_routed_pool_set(&unipool_callers[n], pool, which, value);                     \
   }
 
+#define COMMON_ENTRIES(n)                                                               \
+  [CALL_alloc_pitched] = {unipool_retried_alloc_pitched},                               \
+  [CALL_create_array] = {unipool_retried_create_array},                                 \
+  [CALL_create_3d_array] = {unipool_retried_create_3d_array},                           \
+  [CALL_create_mipmap] = {unipool_retried_create_mipmap},                               \
+  [CALL_create_pages] = {unipool_retried_create_pages}, [CALL_look_up] = {look_up_##n}, \
+  [CALL_look_up_v2] = {look_up_v2_##n}
+
+#define LIST_RETRIED(n)                                                                         \
+  {                                                                                             \
+    dlsym_##n, {                                                                                \
+      [CALL_alloc] = {unipool_retried_alloc},                                                   \
+      [CALL_alloc_async] = {unipool_retried_alloc_async, retried_per_thread},                   \
+      [CALL_alloc_from_pool] = {unipool_retried_alloc_from_pool, retried_from_pool_per_thread}, \
+      COMMON_ENTRIES(n)                                                                         \
+    }                                                                                           \
+  }
+
 #define LIST_ENTRIES(n)                                                   \
   {dlsym_##n,                                                             \
    {[CALL_alloc] = {alloc_##n},                                           \
@@ -127,13 +162,13 @@ static CUresult down_per_thread(void *to, CUdeviceptr from, size_t size, CUstrea
     [CALL_copy_within] = {unipool_routed_copy_within, within_per_thread}, \
     [CALL_copy_up] = {unipool_routed_copy_up, up_per_thread},             \
     [CALL_copy_down] = {unipool_routed_copy_down, down_per_thread},       \
-    [CALL_look_up] = {look_up_##n},                                       \
-    [CALL_look_up_v2] = {look_up_v2_##n}}},
+    COMMON_ENTRIES(n)}},
 
 #define CALLERS(X) \
   X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)
 
 CALLERS(DEFINE_ENTRIES)
+DEFINE_LOOKUPS(UNIPOOL_RETRIED)
 
 __extension__ static const struct {
   void *dlsym;
@@ -141,9 +176,9 @@ __extension__ static const struct {
     void *usual;
     void *per_thread; /* for code in which the NULL stream is the thread's own */
   } calls[CALL_COUNT];
-} entries[] = {CALLERS(LIST_ENTRIES)};
+} entries[] = {CALLERS(LIST_ENTRIES) LIST_RETRIED(UNIPOOL_RETRIED)};
 
-_Static_assert(sizeof entries / sizeof *entries == UNIPOOL_MAX_CALLERS, "one set for each caller");
+_Static_assert(sizeof entries / sizeof *entries == UNIPOOL_RETRIED + 1, "one set for each caller");
 
 /* The caller's own lookup may yet succeed, and must not find our error. */
 static void *look_up_quietly(void *handle, const char *symbol) {
@@ -174,7 +209,7 @@ static void *hand_out(int caller, int call, bool is_per_thread) {
   /* Lookups are lazy, so a library that allocated before it was routed may still ask for a free. */
   if (call < CALL_free) {
     unipool_callers[caller].taken = true;
-    unipool_adapter_expect_no_outsiders();
+    if (caller != UNIPOOL_RETRIED) unipool_adapter_expect_no_outsiders();
   }
   void *special = is_per_thread ? entries[caller].calls[call].per_thread : NULL;
   return special ? special : entries[caller].calls[call].usual;
@@ -206,6 +241,13 @@ __attribute__((noinline)) static void *entry_for_dlsym(int caller, void *handle,
   void *found = call < 0 ? NULL : look_up_quietly(handle, symbol);
   return found && found == unipool_driver_export(symbol) ? hand_out(caller, call, is_per_thread)
                                                          : NULL;
+}
+
+void *unipool_adapter_retried_entry(const char *symbol, const void *function) {
+  bool is_per_thread;
+  int call = call_exported_as(symbol, &is_per_thread);
+  bool is_drivers = call >= 0 && function == unipool_driver_export(symbol);
+  return is_drivers ? hand_out(UNIPOOL_RETRIED, call, is_per_thread) : NULL;
 }
 
 /* A later CUDA may give the name to a function with other parameters. */

@@ -68,6 +68,14 @@ unipool_status unipool_adapter_route(const char *library, const char *name,
                       library);
 }
 
+void unipool_adapter_retry(const char *path) {
+  rewriting done = {.caller = &unipool_callers[UNIPOOL_RETRIED]};
+  unipool_library found;
+  if (!unipool_adapter_route_is_on()) return;
+  if (unipool_library_find(&found, path, &(int){0}) && may_route(&found))
+    unipool_library_rewrite(&found, choose_entry, &done);
+}
+
 unipool_status unipool_adapter_route_load(const char *library) {
   if (!library || !*library)
     return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "the name of the library to route is empty");

@@ -124,6 +124,14 @@ CUresult cuMemAlloc_v2(CUdeviceptr *ptr, size_t size) {
   return allocate_plain(ptr, size, true);
 }
 
+CUresult cuMemAllocPitch_v2(CUdeviceptr *ptr, size_t *pitch, size_t width, size_t height,
+                            unsigned) {
+  FAKE_CALL_BEHIND_FREES(0);
+  FAKE_TRY(require_relaxed());
+  *pitch = (width + 511) / 512 * 512;
+  return allocate_plain(ptr, *pitch * height, true);
+}
+
 CUresult cuMemAllocManaged(CUdeviceptr *ptr, size_t size, unsigned) {
   FAKE_CALL_BEHIND_FREES(0);
   FAKE_TRY(require_relaxed());

@@ -449,3 +449,18 @@ def test_example(name):
     if not importlib.util.find_spec(name):
         pytest.skip(f"{name} is not installed")
     assert "pool reserved" in output(python(ROOT / f"docs/examples/torch_and_{name}.py"))
+
+
+@pytest.mark.isolated
+def test_the_frameworks_own_libraries_leave_the_cache_its_room(caplog):
+    caplog.set_level("INFO", "unipool")
+    unipool.install()
+    torch, cupy, jax = map(pytest.importorskip, ["torch", "cupy", "jax"])
+    data = torch.ones(1, 1, 64, 64, device="cuda")
+    torch.nn.functional.conv2d(data @ data, data[..., :3, :3])
+    cupy.linalg.svd(cupy.fft.fft2(cupy.random.random((8, 8))))
+    (jax.numpy.ones((8, 8)) @ jax.numpy.ones((8, 8))).block_until_ready()
+    pytest.importorskip("numba.cuda").device_array(1)
+    assert pytest.importorskip("transformers").GPT2LMHeadModel
+    assert not caplog.messages
+    assert unipool.stats().cache_limit == unipool.stats().device_total

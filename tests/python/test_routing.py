@@ -5,7 +5,6 @@ import importlib.util
 import json
 import os
 import shutil
-import subprocess
 from ctypes import CDLL
 
 import pytest
@@ -13,6 +12,7 @@ from helpers import (
     ROOT,
     STAND_IN,
     MiB,
+    build_library,
     command,
     driver_threshold,
     output,
@@ -239,12 +239,6 @@ def test_the_variable_alone_routes_tensorflow_and_its_limit_holds():
     assert output(program("import os; print(os.environ['TF_GPU_ALLOCATOR'])")) == "unipool\n"
 
 
-def build(path, source, *flags):
-    words = ["cc", "-shared", "-fPIC", "-xc", "-", "-xnone", "-o", path, *flags]
-    subprocess.run(words, input=source, text=True, check=True)
-    return path
-
-
 PLUGIN_HOST = """
 import ctypes, sys
 tensorflow = ctypes.CDLL("{folder}/libtensorflow_framework.so.2")
@@ -274,7 +268,7 @@ def test_the_plugin_selects_the_allocator_only_where_that_works(
         #include <stdlib.h>
         char *allocator(void) { return getenv("TF_GPU_ALLOCATOR"); }
         void *stub(void *driver) { return dlsym(driver, "cuMemFreeAsync"); }"""
-    build(tmp_path / "libtensorflow_framework.so.2", source, "-ldl")
+    build_library(tmp_path / "libtensorflow_framework.so.2", source, "-ldl")
     plugin = f"{_core.PACKAGE}/libunipool_tensorflow.so"
     if "ALONE" in variables:
         plugin = shutil.copy(plugin, tmp_path)
@@ -290,7 +284,9 @@ def solver(tmp_path):
     (tmp_path / "my libs").mkdir()
     source = """int cuMemAllocAsync(void *, unsigned long, void *);
         int work(void) { void *ptr; return cuMemAllocAsync(&ptr, 1 << 20, 0); }"""
-    return build(tmp_path / "my libs/libsolver.so.1", source, ROOT / ".cache/stand_in/libcuda.so.1")
+    return build_library(
+        tmp_path / "my libs/libsolver.so.1", source, ROOT / ".cache/stand_in/libcuda.so.1"
+    )
 
 
 @pytest.mark.isolated(**STAND_IN)
@@ -328,7 +324,7 @@ def test_a_named_package_is_routed_when_it_is_imported(solver, monkeypatch):
 def test_routing_lifts_the_caches_bound_only_once_it_takes_effect(tmp_path):
     source = """#include <dlfcn.h>
         void look_up(void) { dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuMemAllocAsync"); }"""
-    path = build(tmp_path / "liblazy.so", source)
+    path = build_library(tmp_path / "liblazy.so", source)
     library = CDLL(path)
     library.look_up()
     _core.check(_core.library.unipool_route(bytes(path)))

@@ -1,0 +1,103 @@
+"""Code that is not routed gets what PyTorch has freed, while PyTorch's weights stay."""
+
+import ctypes
+import subprocess
+
+import pytest
+from helpers import MiB
+
+import unipool
+
+pytestmark = pytest.mark.isolated
+# The frameworks' own allocators fail these too. This is the control: a cache that nobody can ask.
+controlled = pytest.mark.parametrize("control", [False, True], ids=["default", "control"])
+
+
+def load_weights(torch):
+    total = unipool.stats().device_total
+    return torch.empty(total // 5, dtype=torch.uint8, device="cuda"), total * 6 // 10
+
+
+def use_and_free(torch, size):
+    torch.empty(size, dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()
+
+
+def install(control):
+    unipool.install(**{"route": "off", "cache": "100%"} if control else {})
+
+
+@controlled
+def test_cupys_own_calls(control):
+    import cupy
+    import torch
+
+    install(control)
+    runtime = cupy.cuda.runtime
+    _weights, size = load_weights(torch)
+    if control:
+        use_and_free(torch, size)
+        with pytest.raises(runtime.CUDARuntimeError):
+            runtime.malloc(size)
+        return
+    floats = cupy.cuda.texture.ChannelFormatDescriptor(
+        32, 0, 0, 0, runtime.cudaChannelFormatKindFloat
+    )
+    for allocate in (
+        lambda: cupy.cuda.MemoryPool().malloc(size),
+        lambda: cupy.cuda.malloc_async(size),
+        lambda: cupy.cuda.texture.CUDAarray(floats, 2048, 2048, size // (16 * MiB)),
+    ):
+        use_and_free(torch, size)
+        assert unipool.stats().device_free < size
+        allocate()
+        runtime.deviceSynchronize()
+    assert unipool.stats().cache_limit == unipool.stats().device_total
+
+
+def test_cupy_that_started_first():
+    import cupy
+
+    cupy.empty(1)
+    install(control=False)
+    import torch
+
+    _weights, size = load_weights(torch)
+    use_and_free(torch, size)
+    assert cupy.cuda.runtime.malloc(size)
+
+
+@controlled
+def test_a_library_with_a_static_runtime_that_is_loaded_last(control, tmp_path):
+    source, path = tmp_path / "solver.cc", tmp_path / "libsolver.so"
+    source.write_text("""#include <cuda_runtime.h>
+        extern "C" int work(size_t size) { void *ptr; return cudaMalloc(&ptr, size); }""")
+    subprocess.run(["nvcc", "-shared", "-Xcompiler", "-fPIC", source, "-o", path], check=True)
+    install(control)
+    import torch
+
+    _weights, size = load_weights(torch)
+    use_and_free(torch, size)
+    assert ctypes.CDLL(path).work(ctypes.c_size_t(size)) == (2 if control else 0)
+
+
+@pytest.mark.parametrize("library", ["cublas", "cufft", "nccl"])
+def test_the_toolkit_starts_when_the_cache_fills_the_card(library):
+    install(control=False)
+    import torch
+    from torch import distributed
+
+    data = torch.ones(64, 64, device="cuda")
+    assert data.max() == 1
+    _weights, _ = load_weights(torch)
+    use_and_free(torch, unipool.stats().device_free - 64 * MiB)
+    assert unipool.stats().device_free < 128 * MiB
+    if library == "cublas":
+        assert (data @ data).max() == 64
+    elif library == "cufft":
+        assert torch.fft.fft2(data).abs().max() == 4096
+    else:
+        distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
+        distributed.all_reduce(data)
+        assert data.max() == 1
+        distributed.destroy_process_group()

@@ -1,0 +1,169 @@
+"""Code that allocates by itself gets the memory that the frameworks have freed, with no option."""
+
+import importlib
+import logging
+import os
+import sysconfig
+from ctypes import CDLL, byref, c_size_t, c_void_p
+
+import pytest
+from helpers import (
+    ROOT,
+    STAND_IN,
+    MiB,
+    build_library,
+    driver,
+    output,
+    program,
+    torch_stand_in,
+    use_device,
+)
+from versions import on_each
+
+import unipool
+from unipool import _core
+
+CARD = 2048 * MiB
+WANTED = CARD * 6 // 10
+DRIVER = ROOT / ".cache/stand_in/libcuda.so.1"
+pytestmark = pytest.mark.isolated(**STAND_IN)
+
+LINKS_DRIVER = f"""int cuMemAlloc_v2(void *, unsigned long);
+    int work(void) {{ void *ptr; return cuMemAlloc_v2(&ptr, {WANTED}); }}"""
+# As a static runtime does.
+LOOKS_UP_DRIVER = f"""#include <dlfcn.h>
+    int work(void) {{
+      int (*find)(const char *, void *, int, long, void *), (*take)(void *, long, void *);
+      find = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuGetProcAddress_v2");
+      find("cuMemAllocAsync", &take, 12000, 0, 0);
+      void *ptr;
+      return take(&ptr, {WANTED}, 0);
+    }}"""
+RUNTIME = """#include <dlfcn.h>
+    static int (*take)(void *, unsigned long);
+    void start(void) { if (!take) take = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuMemAlloc_v2"); }
+    int cudaMalloc(void *ptr, unsigned long size) { return start(), take(ptr, size); }"""
+LINKS_RUNTIME = f"""int cudaMalloc(void *, unsigned long);
+    int work(void) {{ void *ptr; return cudaMalloc(&ptr, {WANTED}); }}"""
+
+
+def fill_the_cache():
+    """The weights keep the pool from being nearly empty, which would give everything back."""
+    use_device()
+    _core.allocate(CARD // 5, 0, 0)
+    _core.free(_core.allocate(WANTED, 0, 0), 0)
+    driver("cuCtxSynchronize")
+
+
+def cache_is_small():
+    return unipool.stats().cache_limit == CARD * 3 // 100
+
+
+@pytest.mark.parametrize("source", [LINKS_DRIVER, LOOKS_UP_DRIVER], ids=["linked", "looked_up"])
+@pytest.mark.parametrize("loaded", ["first", "before_the_frees", "last"])
+def test_an_unknown_library_is_served_untouched(tmp_path, source, loaded, caplog):
+    caplog.set_level(logging.INFO, "unipool")
+    path = build_library(tmp_path / "libsolver.so", source, DRIVER)
+    work = CDLL(path).work if loaded == "first" else None
+    unipool.install()
+    work = CDLL(path).work if loaded == "before_the_frees" else work
+    fill_the_cache()
+    assert (work or CDLL(path).work)() == 0
+    assert cache_is_small() and "solver" not in unipool.stats().frameworks
+    assert str(path) in caplog.text
+
+
+def test_an_extension_that_is_imported_after_the_frees_is_served(tmp_path, monkeypatch):
+    source = f"""#include <Python.h>
+        {LOOKS_UP_DRIVER}
+        static int run(PyObject *self) {{ return PyModule_AddIntConstant(self, "got", work()); }}
+        static PyModuleDef_Slot slots[] = {{{{Py_mod_exec, run}}, {{0}}}};
+        static PyModuleDef module = {{PyModuleDef_HEAD_INIT, "solver", .m_slots = slots}};
+        PyObject *PyInit_solver(void) {{ return PyModuleDef_Init(&module); }}"""
+    build_library(tmp_path / "solver.so", source, f"-I{sysconfig.get_path('include')}")
+    monkeypatch.syspath_prepend(tmp_path)
+    unipool.install()
+    fill_the_cache()
+    assert not cache_is_small()
+    assert importlib.import_module("solver").got == 0
+
+
+def test_a_library_whose_file_is_gone_is_served(tmp_path):
+    unipool.install()
+    fill_the_cache()
+    solver = CDLL(path := build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER))
+    os.remove(path)
+    assert solver.work() == 0
+
+
+@pytest.mark.parametrize("source", [LINKS_DRIVER, LOOKS_UP_DRIVER], ids=["linked", "looked_up"])
+def test_a_toolkit_library_is_served_beside_a_full_cache(tmp_path, source):
+    unipool.install()
+    fill_the_cache()
+    assert CDLL(build_library(tmp_path / "libcufft.so.12", source, DRIVER)).work() == 0
+    assert not cache_is_small() and "cufft" not in unipool.stats().frameworks
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments"),
+    [
+        ("cuMemAlloc_v2", [c_size_t(WANTED)]),
+        ("cuMemAllocAsync", [c_size_t(WANTED), None]),
+        ("cuMemAllocAsync_ptsz", [c_size_t(WANTED), None]),
+        ("cuMemAllocPitch_v2", [byref(c_size_t()), c_size_t(1024), c_size_t(WANTED // 1024), 4]),
+    ],
+)
+def test_ctypes_is_served_beside_a_full_cache_until_the_card_is_full(call, arguments):
+    unipool.install()
+    fill_the_cache()
+    allocate = getattr(CDLL("libcuda.so.1"), call)
+    assert allocate(byref(c_void_p()), *arguments) == 0
+    assert allocate(byref(c_void_p()), *arguments) == 2
+    assert not cache_is_small()
+
+
+@pytest.mark.parametrize("through_ctypes", [False, True])
+@pytest.mark.parametrize("started", ["first", "later", "excluded"])
+def test_users_of_the_shared_runtime_are_served(tmp_path, started, through_ctypes):
+    runtime = build_library(tmp_path / "libcudart.so.99", RUNTIME)
+    solver = build_library(tmp_path / "libsolver.so", LINKS_RUNTIME, runtime)
+    if started == "first":
+        use_device()
+        CDLL(runtime).start()
+    unipool.install(exclude="cudart" if started == "excluded" else None)
+    fill_the_cache()
+    if through_ctypes:
+        assert CDLL(runtime).cudaMalloc(byref(c_void_p()), c_size_t(WANTED)) == 0
+    else:
+        assert CDLL(solver).work() == 0
+    assert cache_is_small() == (started != "later")
+
+
+def test_ctypes_is_served_with_routing_off():
+    unipool.install(route="off")
+    fill_the_cache()
+    driver("cuMemAlloc_v2", byref(c_void_p()), c_size_t(WANTED))
+
+
+def test_a_named_library_leaves_the_cache_its_room(tmp_path):
+    path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
+    unipool.install(route=path)
+    fill_the_cache()
+    assert CDLL(path).work() == 0
+    assert not cache_is_small()
+
+
+@on_each("", "jax-*", "numba-*", "rmm-*", "cupy-*", "onnxruntime-*")
+def test_the_frameworks_own_libraries_leave_the_cache_its_room(release, caplog):
+    caplog.set_level(logging.INFO, "unipool")
+    unipool.install()
+    name = release.name.partition("-")[0] if release else "cupy"
+    pytest.importorskip({"numba": "numba.cuda"}.get(name, name))
+    assert not caplog.text and not cache_is_small()
+
+
+@pytest.mark.skipif(not (ROOT / ".cache/torch/2.16.0").exists(), reason="needs tools/test --all")
+def test_pytorchs_own_libraries_leave_the_cache_its_room():
+    source = """import unipool; unipool.install(); import torch; torch.cuda.init()
+print(unipool.stats().cache_limit)"""
+    assert output(program(source, **torch_stand_in())) == f"{CARD}\n"
