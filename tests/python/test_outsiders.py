@@ -3,8 +3,10 @@
 import importlib
 import logging
 import os
+import sys
 import sysconfig
 from ctypes import CDLL, byref, c_size_t, c_void_p
+from types import ModuleType
 
 import pytest
 from helpers import (
@@ -89,10 +91,10 @@ def test_an_extension_that_is_imported_after_the_frees_is_served(tmp_path, monke
 
 
 def test_a_library_whose_file_is_gone_is_served(tmp_path):
-    unipool.install()
-    fill_the_cache()
     solver = CDLL(path := build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER))
     os.remove(path)
+    unipool.install()
+    fill_the_cache()
     assert solver.work() == 0
 
 
@@ -102,6 +104,51 @@ def test_a_toolkit_library_is_served_beside_a_full_cache(tmp_path, source):
     fill_the_cache()
     assert CDLL(build_library(tmp_path / "libcufft.so.12", source, DRIVER)).work() == 0
     assert not cache_is_small() and "cufft" not in unipool.stats().frameworks
+
+
+@pytest.mark.parametrize("route", ["auto", "off"])
+def test_a_toolkit_library_that_cannot_be_retried_is_served(tmp_path, route):
+    toolkit = CDLL(build_library(tmp_path / "libcufft.so.12", RUNTIME))
+    if route == "auto":
+        use_device()
+        toolkit.start()
+    allocate = toolkit.cudaMalloc
+    unipool.install(route=route)
+    fill_the_cache()
+    assert allocate(byref(c_void_p()), c_size_t(WANTED)) == 0
+
+
+def test_a_library_that_is_only_loaded_is_seen_where_it_lay(tmp_path, monkeypatch):
+    unipool.install()
+    monkeypatch.chdir(tmp_path)
+    plain = CDLL(f"./{build_library('libplain.so', 'int work(void) { return 7; }')}")
+    monkeypatch.chdir("/")
+    assert plain.work() == 7 and not cache_is_small()
+    CDLL(build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER))
+    assert cache_is_small()
+
+
+def test_lazy_modules_and_stubs_are_not_woken(tmp_path):
+    class Sleeper(ModuleType):
+        def __getattribute__(self, name):
+            woken.append(name)
+            raise ImportError(name)
+
+    woken = []
+    unipool.install()
+    sys.modules.update(triton=Sleeper("triton"), jaxlib=object(), llvmlite=None)
+    CDLL(build_library(tmp_path / "libplain.so", "int plain;"))
+    del sys.modules["triton"]
+    assert not woken and not cache_is_small()
+
+
+def test_ctypes_works_while_python_shuts_down():
+    source = """import ctypes, os, unipool
+class Handle:
+    def __del__(self, libc=ctypes.CDLL(None)): libc.puts(b"closed")
+unipool.install()
+os.handle = Handle()"""
+    assert output(program(source)) == "closed\n"
 
 
 @pytest.mark.parametrize(
