@@ -45,14 +45,13 @@ def test_cupys_own_calls(control):
     )
     for allocate in (
         lambda: cupy.cuda.MemoryPool().malloc(size),
-        lambda: cupy.cuda.malloc_async(size),
         lambda: cupy.cuda.texture.CUDAarray(floats, 2048, 2048, size // (16 * MiB)),
+        lambda: cupy.cuda.malloc_async(size),  # last, since the pool then sees an outsider
     ):
         use_and_free(torch, size)
-        assert unipool.stats().device_free < size
+        assert unipool.stats().cache_limit > size > unipool.stats().device_free
         allocate()
         runtime.deviceSynchronize()
-    assert unipool.stats().cache_limit == unipool.stats().device_total
 
 
 def test_cupy_that_started_first():
