@@ -31,6 +31,7 @@ def _parse() -> argparse.Namespace:
         help="only jobs with these in their names: gpt,small",
     )
     add("--rounds", type=int, default=10, help="of the rows that repeat; default: %(default)s")
+    add("--copies", type=int, default=1, help="processes of each contender, for small groups")
     add("--rmm", action="store_true", help="add RMM's allocators to the torch and cupy groups")
     add("--record", metavar="FOLDER", type=Path, help="record the ragged jobs' traces instead")
     add("--replay", metavar="TRACE", help="replay a trace instead")
@@ -57,7 +58,9 @@ def main() -> None:
         return record.record(chosen, card, card_bytes, arguments.record)
     if arguments.replay:
         return calls.replay(results, bench.rounds, arguments.replay)
-    groups.run(bench, arguments.groups or list(groups.GROUPS), arguments.rmm)
+    groups.run(
+        bench, arguments.groups or list(groups.GROUPS), arguments.rmm, max(arguments.copies, 1)
+    )
     print(report.table(results.medians()), *results.errors, sep="\n")
     if arguments.chart:
         chart.draw(results.medians(), card, arguments.chart)

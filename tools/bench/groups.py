@@ -1,5 +1,6 @@
 """The groups of rows, and the processes that each needs."""
 
+import itertools
 import subprocess
 import sys
 import time
@@ -116,10 +117,13 @@ def pinned(bench: Bench, workers: list[Worker]) -> None:
         ("ragged", 1),
         ("torch_pair", 10 * bench.rounds),
         ("cupy_pair", 10 * bench.rounds),
-        ("offloading", 2 * bench.rounds),
-        ("data_loader", 2 * bench.rounds),
     ):
         bench.compare(f"pinned_{row}", workers, turns, f"pinned.{row}")
+
+
+def pinned_steps(bench: Bench, workers: list[Worker]) -> None:
+    for row in ("offloading", "data_loader"):
+        bench.compare(f"pinned_{row}", workers, 2 * bench.rounds, f"pinned.{row}")
 
 
 def sites(bench: Bench, workers: list[Worker]) -> None:
@@ -150,6 +154,7 @@ _TORCH = _team("torch", "unipool", *BEST_TORCH, "native_again")
 _CUPY = _team("cupy", "cupy_pool", "unipool", "MemoryAsyncPool", "through_torch", "cupy_pool_again")
 _JAX = [Contender(name, "jax", job) for job in jobs.JAX for name in ("bfc", "unipool")]
 
+_PINNED = _team("torch and cupy", "unipool", "native", "native_again")
 GROUPS: dict[str, tuple[Callable[[Bench, list[Worker]], None], list[Contender]]] = {
     "ragged": (ragged, _TORCH),
     "tight": (tight, _TORCH),
@@ -159,15 +164,19 @@ GROUPS: dict[str, tuple[Callable[[Bench, list[Worker]], None], list[Contender]]]
     "jax": (jax, _JAX),
     "sharing": (sharing, _team("all", "unipool_no_cache", "unipool", "separate_pools")),
     "cupy": (cupy, _CUPY),
-    "pinned": (pinned, _team("torch and cupy", "unipool", "native", "native_again")),
+    "pinned": (pinned, _PINNED),
+    "pinned_steps": (pinned_steps, _PINNED),
     "sites": (sites, _team("torch", "unipool", "unipool_sites")),
     "calls": (c_calls, []),
     "startup": (startup, []),
 }
 
 
-def run(bench: Bench, names: list[str], with_rmm: bool) -> None:
-    """Starts every process at once, and stops each after its last group."""
+def run(bench: Bench, names: list[str], with_rmm: bool, copies: int = 1) -> None:
+    """Starts every process at once, and stops each after its last group.
+
+    A process keeps much of its luck with the host, so the samples of `copies` of each are pooled.
+    """
     teams = {
         name: [each for each in GROUPS[name][1] if not each.job or bench.wants(each.job)]
         + (_team(name, *RMM) if with_rmm and name in ("torch", "cupy") else [])
@@ -175,18 +184,19 @@ def run(bench: Bench, names: list[str], with_rmm: bool) -> None:
     }
     last_group = {contender: name for name, team in teams.items() for contender in team}
     started = time.monotonic()
-    workers = {contender: Worker(contender) for contender in last_group}
-    for worker in workers.values():
+    crews = [{contender: Worker(contender) for contender in last_group} for _ in range(copies)]
+    everyone = [worker for crew in crews for worker in crew.values()]
+    for worker in everyone:
         worker.send("worker.started")
-    bench.gather("start", list(workers.values()), PATIENCE_AT_START)
+    bench.gather("start", everyone, PATIENCE_AT_START)
     for name, team in teams.items():
         print(f"== {name}, at {time.monotonic() - started:.0f} s", flush=True)
         try:
-            GROUPS[name][0](bench, [workers[contender] for contender in team])
+            GROUPS[name][0](bench, [crew[contender] for crew in crews for contender in team])
         except (RuntimeError, OSError, subprocess.SubprocessError) as error:
             bench.results.fail(name, error)
-        for contender in team:
+        for contender, crew in itertools.product(team, crews):
             if last_group[contender] == name:
-                workers[contender].stop()
+                crew[contender].stop()
     bench.results.publish()
     print(f"== finished at {time.monotonic() - started:.0f} s")
