@@ -7,6 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 STAND_IN = {"LD_LIBRARY_PATH": str(ROOT / ".cache/stand_in")}  # tools/test puts it there
+STAND_IN_DRIVER = ROOT / ".cache/stand_in/libcuda.so.1"
 MiB = 1 << 20
 GiB = 1 << 30
 

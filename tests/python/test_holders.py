@@ -6,14 +6,23 @@ import ctypes
 import functools
 import gc
 import os
-import subprocess
 import sys
 import threading
 import weakref
 
 import pytest
 from cupy_on_stand_in import import_cupy
-from helpers import STAND_IN, GiB, MiB, command, output, program, torch_stand_in, use_device
+from helpers import (
+    STAND_IN,
+    GiB,
+    MiB,
+    build_library,
+    command,
+    output,
+    program,
+    torch_stand_in,
+    use_device,
+)
 from versions import on_each
 
 import unipool
@@ -60,9 +69,8 @@ void allocate_for_ever(void) { for (int owner = 0;;) unipool_free(run(&owner), 0
 
 
 def build_native(folder):
-    flags = ["-shared", "-fPIC", f"-I{_core.PACKAGE}/include", "-xc", "-", "-xnone", _core.path()]
-    subprocess.run(["cc", *flags, "-o", folder / "native.so"], input=NATIVE, text=True, check=True)
-    return str(folder / "native.so")
+    flags = f"-I{_core.PACKAGE}/include", _core.path()
+    return str(build_library(folder / "native.so", NATIVE, *flags))
 
 
 @isolated

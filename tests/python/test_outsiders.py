@@ -12,6 +12,7 @@ import pytest
 from helpers import (
     ROOT,
     STAND_IN,
+    STAND_IN_DRIVER,
     MiB,
     build_library,
     driver,
@@ -27,7 +28,6 @@ from unipool import _core
 
 CARD = 2048 * MiB
 WANTED = CARD * 6 // 10
-DRIVER = ROOT / ".cache/stand_in/libcuda.so.1"
 pytestmark = pytest.mark.isolated(**STAND_IN)
 
 LINKS_DRIVER = f"""int cuMemAlloc_v2(void *, unsigned long);
@@ -65,7 +65,7 @@ def cache_is_small():
 @pytest.mark.parametrize("loaded", ["first", "before_the_frees", "last"])
 def test_an_unknown_library_is_served_untouched(tmp_path, source, loaded, caplog):
     caplog.set_level(logging.INFO, "unipool")
-    path = build_library(tmp_path / "libsolver.so", source, DRIVER)
+    path = build_library(tmp_path / "libsolver.so", source, STAND_IN_DRIVER)
     work = CDLL(path).work if loaded == "first" else None
     unipool.install()
     work = CDLL(path).work if loaded == "before_the_frees" else work
@@ -102,7 +102,7 @@ def test_a_library_whose_file_is_gone_is_served(tmp_path):
 def test_a_toolkit_library_is_served_beside_a_full_cache(tmp_path, source):
     unipool.install()
     fill_the_cache()
-    assert CDLL(build_library(tmp_path / "libcufft.so.12", source, DRIVER)).work() == 0
+    assert CDLL(build_library(tmp_path / "libcufft.so.12", source, STAND_IN_DRIVER)).work() == 0
     assert not cache_is_small() and "cufft" not in unipool.stats().frameworks
 
 

@@ -9,8 +9,8 @@ from ctypes import CDLL
 
 import pytest
 from helpers import (
-    ROOT,
     STAND_IN,
+    STAND_IN_DRIVER,
     MiB,
     build_library,
     command,
@@ -284,9 +284,7 @@ def solver(tmp_path):
     (tmp_path / "my libs").mkdir()
     source = """int cuMemAllocAsync(void *, unsigned long, void *);
         int work(void) { void *ptr; return cuMemAllocAsync(&ptr, 1 << 20, 0); }"""
-    return build_library(
-        tmp_path / "my libs/libsolver.so.1", source, ROOT / ".cache/stand_in/libcuda.so.1"
-    )
+    return build_library(tmp_path / "my libs/libsolver.so.1", source, STAND_IN_DRIVER)
 
 
 @pytest.mark.isolated(**STAND_IN)
