@@ -31,7 +31,12 @@ def _parse() -> argparse.Namespace:
         help="only jobs with these in their names: gpt,small",
     )
     add("--rounds", type=int, default=10, help="of the rows that repeat; default: %(default)s")
-    add("--copies", type=int, default=1, help="processes of each contender, for small groups")
+    add(
+        "--copies",
+        type=int,
+        default=1,
+        help="processes of each contender; for cupy, streams and the pinned groups",
+    )
     add("--rmm", action="store_true", help="add RMM's allocators to the torch and cupy groups")
     add("--record", metavar="FOLDER", type=Path, help="record the ragged jobs' traces instead")
     add("--replay", metavar="TRACE", help="replay a trace instead")
