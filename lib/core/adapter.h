@@ -170,6 +170,9 @@ UNIPOOL_API unipool_status unipool_adapter_host_record(const void *address, unip
 UNIPOOL_API bool unipool_adapter_host_in_use(void);
 UNIPOOL_API bool unipool_adapter_host_holds(const void *address);
 
+/* The host pool's `misses`, with no driver call. */
+UNIPOOL_API uint64_t unipool_adapter_host_growths(void);
+
 /* Whether the driver has pools on the host. Other pinned memory dies with its context. */
 UNIPOOL_API bool unipool_adapter_host_survives_reset(void);
 

@@ -29,9 +29,15 @@ class PinnedBooks {
     }
   }
 
-  void note_growth() {
+  void note_peak() {
     std::lock_guard<std::mutex> guard(mutex_);
     catch_up();
+  }
+
+  // Reading the pool's size takes driver calls, which a steady loop is spared.
+  void note_any_growth() {
+    uint64_t growths = unipool_adapter_host_growths();
+    if (growths_.exchange(growths) != growths) note_peak();
   }
 
   template <typename Stats>
@@ -83,6 +89,7 @@ class PinnedBooks {
   Stat bytes_;
   Stat segments_;
   Stat reserved_;
+  std::atomic<uint64_t> growths_{0};
 };
 
 // A template, so that a method that this PyTorch lacks is never compiled. For the same reason those
@@ -115,7 +122,7 @@ class PinnedAllocator final : public Base {
       if (status) return status;
     }
     if (size) books().change(1, static_cast<int64_t>(size));
-    if (missed && size > kLargestUnnoted) books().note_growth();
+    if (missed) books().note_any_growth();
     return UNIPOOL_OK;
   }
 
@@ -142,7 +149,7 @@ class PinnedAllocator final : public Base {
 
   void empty_cache() override {
     native_->empty_cache();
-    books().note_growth();
+    books().note_peak();
     check(unipool_trim(UNIPOOL_HOST));
   }
 
@@ -199,9 +206,6 @@ class PinnedAllocator final : public Base {
   bool is_host_mem_pool(MempoolId_t id) { return native_->is_host_mem_pool(id); }
 
  private:
-  // Reading the pool's size takes about as long as copying this much.
-  static constexpr size_t kLargestUnnoted = 1 << 20;
-
   static PinnedBooks &books() {
     static auto *kept = new PinnedBooks;
     return *kept;

@@ -41,6 +41,16 @@ def test_torch_counts_its_pinned_tensors(torch, shared):
     assert stat("allocated_bytes.current") < 64 * MiB <= stat("allocated_bytes.peak")
 
 
+def test_torch_counts_the_peak_of_small_pinned_tensors(torch, shared):
+    torch._C._host_emptyCache()
+    torch.cuda.reset_peak_host_memory_stats()
+    tensors = [pinned(torch, MiB) for _ in range(80)]
+    del tensors
+    if shared:
+        unipool.trim("host")
+    assert torch.cuda.host_memory_stats()["allocated_bytes.peak"] >= 80 * MiB
+
+
 @pytest.mark.parametrize("size", [4096, 16 * MiB])
 @pytest.mark.parametrize("form", ["whole", "view", "alias"])
 def test_torch_keeps_a_block_until_its_copy_has_finished(torch, shared, size, form):

@@ -25,13 +25,13 @@ unipool_status unipool_get_stats(unipool_stats *out, int ordinal) {
   UNIPOOL_TRY(unipool_start_and_enter(&pool, ordinal, &scope));
   size_t free_bytes = 0;
   size_t total = 0;
-  CUresult result = unipool_cuda.memory_info(&free_bytes, &total);
+  bool on_the_host = pool->backing.on_the_host;
+  CUresult result = on_the_host ? CUDA_SUCCESS : unipool_cuda.memory_info(&free_bytes, &total);
   unipool_reclaim_finished(pool, false);
   unipool_stats stats = unipool_stats_gather(pool);
   unipool_scope_leave(&scope);
   UNIPOOL_TRY(unipool_driver_status(result, "reading the device's free memory"));
-  stats.device_free =
-      pool->backing.on_the_host ? unipool_excess(stats.device_total, stats.reserved) : free_bytes;
+  stats.device_free = on_the_host ? unipool_excess(stats.device_total, stats.reserved) : free_bytes;
   stats.available = unipool_stats_available(pool, &stats);
   return copy_out(out, &stats, sizeof stats);
 }
@@ -73,3 +73,8 @@ uint64_t unipool_adapter_idle_bytes(int ordinal) {
 }
 
 bool unipool_adapter_host_in_use(void) { return unipool_host_pool && !unipool_forked; }
+
+uint64_t unipool_adapter_host_growths(void) {
+  const unipool_pool_state *pool = unipool_host_pool;
+  return pool ? unipool_lanes_totals(&pool->lanes).misses : 0;
+}
