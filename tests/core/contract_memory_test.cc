@@ -258,6 +258,21 @@ TEST_F(Memory, TheLibraryWorksAfterADeviceReset) {
   expect_nothing_held();
 }
 
+TEST_F(Memory, ARecordedStreamIsWaitedForAfterADeviceReset) {
+  release(alloc(kMiB), b);
+  ASSERT_TRUE(eventually([] { return !stats().pending; }));
+  MUST(cuDevicePrimaryCtxReset_v2(0));
+  make_current(0);
+  CUstream reader = new_stream();
+  void *ptr = alloc(kMiB);
+  Gate gate(reader);
+  release(ptr, reader);
+  EXPECT_NE(alloc(kMiB), ptr);
+  gate.open();
+  MUST(cuStreamSynchronize(reader));
+  EXPECT_EQ(stats().pending, 0U);
+}
+
 TEST_F(Memory, AForkedChildMakesNoDriverCall) {
   MUST(wrap_set_option("idle_release", "1s"));
   void *ptr = alloc(kKiB, a);

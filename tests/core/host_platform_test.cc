@@ -67,6 +67,20 @@ TEST(HostPlatform, ABufferThatIsCopiedAgainAndAgainGathersNoEvents) {
   EXPECT_EQ(fake_cuda_calls("cuEventCreate") - fake_cuda_calls("cuEventDestroy_v2"), 1U);
 }
 
+TEST(HostPlatform, ALoopOfCopiesReusesItsEventAndDoesNotGrow) {
+  use_device();
+  CUstream stream = new_stream();
+  for (int lap = 0; lap < 100; lap++) {
+    void *ptr = pinned(8 * kMiB);
+    MUST(unipool_host_free(ptr, stream));
+    MUST(cuStreamSynchronize(stream));
+  }
+  EXPECT_LT(fake_cuda_calls("cuEventCreate"), 10U);
+  EXPECT_EQ(unipool_adapter_host_growths(), 1U);
+  EXPECT_EQ(stats(UNIPOOL_HOST).misses, 1U);
+  EXPECT_EQ(fake_cuda_calls("cuMemGetInfo_v2"), 0U);
+}
+
 TEST(HostPlatform, CopiesThatAreStillQueuedCostOneQueryEachAndAllCount) {
   use_device();
   CUstream slow = new_stream();

@@ -32,6 +32,20 @@ TEST_F(Placement, ALargerStepHasItsChunksCutAnew) {
   EXPECT_LE(stats().reserved_peak, stats().allocated_peak * 9 / 8);
 }
 
+TEST_F(Placement, StreamsThatOverlapGetSomeRoomInsteadOfAFence) {
+  CUstream side = new_stream();
+  auto prefetch_and_step = [&](size_t unit) {
+    release(alloc(kMiB, side));
+    step({unit, 2 * unit});
+  };
+  prefetch_and_step(200);
+  uint64_t before = fences();
+  release(alloc(500 * kMiB));
+  EXPECT_EQ(fences(), before);
+  for (size_t unit = 210; unit < 300; unit += 10) prefetch_and_step(unit);
+  EXPECT_LE(stats().reserved_peak, stats().allocated_peak * 8 / 5);
+}
+
 TEST_F(Placement, ASmallerStepUsesTheChunksAsTheyAre) {
   step({140, 280});
   uint64_t before = driver_allocations();

@@ -68,6 +68,9 @@
 /* Even with wait=0, a shortage gives the device a moment. */
 #define UNIPOOL_SHORTEST_WAIT (50 * UNIPOOL_MILLISECOND)
 
+/* Events that are kept for each device. A step's worth of copies seldom needs more at once. */
+#define UNIPOOL_SPARE_EVENTS 64
+
 /* Waiting rather than growing */
 
 /* Less idle memory than this part of the pool, or than a granule, is not worth a fence. */
@@ -87,6 +90,10 @@
 #define UNIPOOL_LONGEST_WAIT_FOR_OWN (250 * UNIPOOL_MILLISECOND)
 /* This part of the card in orphans, or with other owners on the stream, is worth a long wait. */
 #define UNIPOOL_HOARDED_PART 16
+/* A fence stops streams from overlapping. For this long after a block was behind another stream's
+ * event, the pool may instead grow to this many percent of the most that has been live. */
+#define UNIPOOL_OVERLAP_REMEMBERED UNIPOOL_SECOND
+#define UNIPOOL_ROOM_FOR_OVERLAP 150
 
 /* Giving back */
 

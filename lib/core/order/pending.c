@@ -2,6 +2,11 @@
 
 #include <stdlib.h>
 
+#include "lib/core/base/clock.h"
+
+/* Records whose events have passed. Making and destroying an event costs as much as using it. */
+static _Atomic(unipool_other_stream *) spares[UNIPOOL_MAX_DEVICES][UNIPOOL_SPARE_EVENTS];
+
 static unipool_stream handle_of(const unipool_stream_view *view) {
   return unipool_stream_is_legacy(view->stream) ? NULL : view->stream;
 }
@@ -27,6 +32,37 @@ static bool still_exists(const unipool_other_stream *other) {
   return unipool_context_unchanged(other->context, other->context_id);
 }
 
+static void forget(unipool_other_stream **at) {
+  unipool_other_stream *other = *at;
+  *at = other->next;
+  if (other->event && still_exists(other)) unipool_cuda.event_destroy(other->event);
+  free(other);
+}
+
+/* As forget, for one whose event has passed. */
+static void retire(unipool_other_stream **at) {
+  unipool_other_stream *other = *at;
+  *at = other->next;
+  /* Without an id, nothing would tell that a reset has destroyed the event. */
+  for (int index = 0; index < UNIPOOL_SPARE_EVENTS && other->context_id; index++) {
+    _Atomic(unipool_other_stream *) *slot = &spares[other->context->device][index];
+    unipool_other_stream *empty = NULL;
+    if (!UNIPOOL_PEEK(*slot) && atomic_compare_exchange_strong(slot, &empty, other)) return;
+  }
+  forget(&other);
+}
+
+static CUresult obtain_event(unipool_other_stream *other) {
+  for (int index = 0; index < UNIPOOL_SPARE_EVENTS && !other->event; index++) {
+    _Atomic(unipool_other_stream *) *slot = &spares[other->context->device][index];
+    unipool_other_stream *spare = UNIPOOL_PEEK(*slot) ? atomic_exchange(slot, NULL) : NULL;
+    if (spare && spare->context_id == other->context_id) other->event = spare->event;
+    free(spare);
+  }
+  return other->event ? CUDA_SUCCESS
+                      : unipool_cuda.event_create(&other->event, CU_EVENT_DISABLE_TIMING);
+}
+
 static bool is_usable(unipool_stream stream) {
   unipool_capturing capturing;
   return !unipool_stream_capturing(stream, &capturing) && !capturing;
@@ -37,8 +73,7 @@ static bool is_usable(unipool_stream stream) {
 static bool mark(unipool_other_stream *other) {
   unipool_scope scope;
   if (!still_exists(other) || unipool_scope_enter(&scope, other->context->handle)) return false;
-  bool marked = is_usable(other->stream) &&
-                !unipool_cuda.event_create(&other->event, CU_EVENT_DISABLE_TIMING) &&
+  bool marked = is_usable(other->stream) && !obtain_event(other) &&
                 !unipool_cuda.event_record(other->event, other->stream) && is_usable(other->stream);
   unipool_scope_leave(&scope);
   return marked;
@@ -50,13 +85,6 @@ bool unipool_pending_mark_streams(unipool_block *block) {
   return !other;
 }
 
-static void forget(unipool_other_stream **at) {
-  unipool_other_stream *other = *at;
-  *at = other->next;
-  if (other->event && still_exists(other)) unipool_cuda.event_destroy(other->event);
-  free(other);
-}
-
 void unipool_pending_forget_streams(unipool_block *block) {
   while (block->other_streams) forget(&block->other_streams);
 }
@@ -64,6 +92,7 @@ void unipool_pending_forget_streams(unipool_block *block) {
 void unipool_pending_add(unipool_pending *pending, unipool_block *block) {
   unipool_block_put(block, UNIPOOL_PENDING);
   pending->bytes += block->size;
+  UNIPOOL_POKE(pending->last_added, unipool_now());
   block->next = pending->newest;
   while (!atomic_compare_exchange_weak(&pending->newest, &block->next, block)) {
   }
@@ -83,8 +112,9 @@ static CUresult query(const unipool_block *block, CUevent event) {
   return !result && block->chunk->tier == UNIPOOL_SINGLE ? unipool_cuda.event_sync(event) : result;
 }
 
-static bool has_passed(unipool_block *block, const unipool_other_stream *other,
-                       busy_streams *busy) {
+/* Takes the stream off the block's list if its event has passed. */
+static bool drop_if_passed(unipool_block *block, unipool_other_stream **at, busy_streams *busy) {
+  const unipool_other_stream *other = *at;
   for (int index = 0; index < busy->count; index++) {
     if (busy->seen[index]->stream == other->stream && busy->seen[index]->context == other->context)
       return false;
@@ -92,6 +122,7 @@ static bool has_passed(unipool_block *block, const unipool_other_stream *other,
   CUresult result = still_exists(other) ? query(block, other->event) : CUDA_SUCCESS;
   if (result != CUDA_ERROR_NOT_READY) {
     block->needs_fence |= result != CUDA_SUCCESS;
+    result ? forget(at) : retire(at);
     return true;
   }
   /* The handle of a per-thread stream, or of one that may be gone, does not say which is meant. A
@@ -109,11 +140,7 @@ bool unipool_pending_mark_now(unipool_block *block, const unipool_stream_view *v
   busy_streams busy = {.per_thread_too = true};
   unipool_other_stream **at = &block->other_streams;
   while (*at) {
-    if ((*at)->event && has_passed(block, *at, &busy)) {
-      forget(at);
-    } else {
-      at = &(*at)->next;
-    }
+    if (!(*at)->event || !drop_if_passed(block, at, &busy)) at = &(*at)->next;
   }
   unipool_scope_leave(&scope);
   return add_stream(at, view) && mark(*at);
@@ -135,8 +162,8 @@ void unipool_pending_collect(unipool_pending *pending, unipool_heap *heap) {
   busy_streams busy = {0};
   for (at = &pending->oldest; *at;) {
     unipool_block *block = *at;
-    while (block->other_streams && has_passed(block, block->other_streams, &busy))
-      forget(&block->other_streams);
+    while (block->other_streams && drop_if_passed(block, &block->other_streams, &busy)) {
+    }
     if (block->other_streams) {
       at = &block->next;
       continue;

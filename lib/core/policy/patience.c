@@ -37,6 +37,13 @@ static uint64_t wait_for_orphans(const unipool_pool_state *pool, uint64_t orphan
   return many ? UNIPOOL_LONGEST_WAIT_FOR_OWN : UNIPOOL_GLANCE;
 }
 
+static bool has_room_for_overlap(const unipool_pool_state *pool, size_t size) {
+  uint64_t last = UNIPOOL_PEEK(pool->order.pending.last_added);
+  uint64_t room = UNIPOOL_PEEK(pool->heap.profile.peak) * UNIPOOL_ROOM_FOR_OVERLAP / 100;
+  return last && !pool->backing.on_the_host && pool->backing.on_card + size <= room &&
+         unipool_now() - last < UNIPOOL_OVERLAP_REMEMBERED;
+}
+
 bool unipool_patience_try_fence(unipool_pool_state *pool, const unipool_lane *lane, size_t size,
                                 unipool_gain gain) {
   unipool_patience *patience = &pool->patience;
@@ -45,6 +52,7 @@ bool unipool_patience_try_fence(unipool_pool_state *pool, const unipool_lane *la
   if (small) gain.other_lanes += unipool_excess(lanes.binned, UNIPOOL_PEEK(lane->binned));
   uint64_t least = unipool_max(pool->backing.on_card / UNIPOOL_WORTHWHILE_PART,
                                UNIPOOL_GRANULE / (small ? 4 : 1));
+  if (has_room_for_overlap(pool, size)) gain.own = gain.other_lanes = 0;
 
   uint64_t for_own = gain.own >= least ? wait_for_own(patience, lanes.hits + lanes.misses) : 0;
   uint64_t for_others =
