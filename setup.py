@@ -11,6 +11,8 @@ HEADERS = sorted(
     glob("include/unipool/*.h") + glob("lib/core/**/*.h", recursive=True) + glob("lib/route/*.h")
 )
 TORCH_SOURCES = [*glob("lib/torch/*.*"), *glob("lib/torch/crt/*.h"), "lib/core/adapter.h"]
+# auditwheel tells which C library a module is for by its link to one.
+LINK_LIBC = ["-Wl,--no-as-needed", "-lc"]
 
 core = Extension(
     "unipool.libunipool",
@@ -33,6 +35,8 @@ tensorflow_plugin = Extension(
     extra_link_args=["-ldl", "-Wl,-rpath,$ORIGIN"],
 )
 
+loads_hook = Extension("unipool.libunipool_loads", ["lib/loads/hook.c"], extra_link_args=LINK_LIBC)
+
 
 def python_extension(name: str, folder: str) -> Extension:
     return Extension(
@@ -42,8 +46,7 @@ def python_extension(name: str, folder: str) -> Extension:
         include_dirs=[".", "include"],
         libraries=["unipool"],
         extra_compile_args=["-O2"],
-        # auditwheel tells which C library a module is for by its link to one.
-        extra_link_args=["-Wl,-rpath,$ORIGIN,--no-as-needed", "-lc"],
+        extra_link_args=["-Wl,-rpath,$ORIGIN", *LINK_LIBC],
         py_limited_api=True,
     )
 
@@ -78,7 +81,7 @@ class Build(build_ext):
 
 
 setup(
-    ext_modules=[core, tensorflow_plugin, *python_extensions],
+    ext_modules=[core, tensorflow_plugin, loads_hook, *python_extensions],
     cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

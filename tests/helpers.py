@@ -50,6 +50,13 @@ def output(result):
     return result.stdout
 
 
+PLUGIN_HOST = """#include <dlfcn.h>
+    int run(const char *path, unsigned long size) {
+      int (*work)(unsigned long) = dlsym(dlopen(path, RTLD_NOW), "work");
+      return work(size);
+    }"""
+
+
 def build_library(path, source, *flags):
     words = ["cc", "-shared", "-fPIC", "-xc", "-", "-xnone", "-o", path, *flags]
     subprocess.run(words, input=source, text=True, check=True)

@@ -66,5 +66,3 @@ bool unipool_adapter_route_taken(const char *name) {
   const unipool_caller *caller = unipool_caller_find(name);
   return caller && caller->taken;
 }
-
-bool unipool_adapter_retry_taken(void) { return unipool_callers[UNIPOOL_RETRIED].taken; }

@@ -6,6 +6,8 @@
 
 #include "lib/route/route.h"
 
+#define UNIPOOL_RUNTIME "cudart"
+
 enum {
   UNIPOOL_MAX_CALLERS = 16,
   UNIPOOL_RETRIED = UNIPOOL_MAX_CALLERS, /* stands for all the libraries that are only retried */

@@ -192,6 +192,11 @@ void *unipool_driver_export(const char *symbol) {
   return driver ? look_up_quietly(driver, symbol) : NULL;
 }
 
+bool unipool_entries_suit(const unipool_library *library) {
+  return !unipool_library_holds(library, unipool_callers) &&
+         !unipool_library_holds(library, unipool_driver_export("cuInit"));
+}
+
 /* False for a driver without pools. Threads that race here store the same values. */
 static bool keep_originals(void) {
   if (unipool_original.current_pool) return true;
@@ -243,7 +248,7 @@ __attribute__((noinline)) static void *entry_for_dlsym(int caller, void *handle,
                                                          : NULL;
 }
 
-void *unipool_adapter_retried_entry(const char *symbol, const void *function) {
+void *unipool_entry_for_retry(const char *symbol, const void *function) {
   bool is_per_thread;
   int call = call_exported_as(symbol, &is_per_thread);
   bool is_drivers = call >= 0 && function == unipool_driver_export(symbol);

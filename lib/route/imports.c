@@ -20,53 +20,68 @@
 #define IS_IMPORT(type) false
 #endif
 
-typedef struct search {
-  const char *name;
-  int position; /* among all loaded libraries */
-  int first;
-  unipool_library *found;
-} search;
+_Thread_local bool unipool_holding_loader;
 
-static bool lies_in(const char *path, const char *file_or_folder) {
-  char real[PATH_MAX];
-  size_t length = strlen(file_or_folder);
-  return realpath(path, real) && !strncmp(real, file_or_folder, length) &&
-         (!real[length] || real[length] == '/');
+typedef struct walk {
+  int wanted;
+  unipool_library *found;
+  int count;
+  uint64_t loads;
+} walk;
+
+static int visit(struct dl_phdr_info *info, size_t size, void *argument) {
+  (void)size;
+  walk *now = argument;
+  now->loads = info->dlpi_adds;
+  if (now->count++ != now->wanted) return 0;
+  snprintf(now->found->path, sizeof now->found->path, "%s", info->dlpi_name);
+  now->found->base = info->dlpi_addr;
+  now->found->segments = info->dlpi_phdr;
+  now->found->segment_count = info->dlpi_phnum;
+  return 1;
+}
+
+int unipool_library_count(uint64_t *loads) {
+  walk all = {.wanted = -1};
+  dl_iterate_phdr(visit, &all);
+  *loads = all.loads;
+  return all.count;
+}
+
+bool unipool_library_at(unipool_library *library, int position) {
+  return dl_iterate_phdr(visit, &(walk){.wanted = position, .found = library});
 }
 
 static bool has_stem(const char *file, const char *stem) {
   return !strncmp(file, stem, strlen(stem)) && strchr(".-", file[strlen(stem)]);
 }
 
-static bool is_called(const char *path, const char *name) {
-  if (!*path) return !strcmp(name, "self");
-  if (strchr(name, '/')) return lies_in(path, name);
-  const char *file = basename(path);
+bool unipool_library_is_called(const unipool_library *library, const char *real, const char *name) {
+  if (!*library->path) return !strcmp(name, "self");
+  size_t length = strlen(name);
+  if (strchr(name, '/')) return !strncmp(real, name, length) && strchr("/", real[length]);
+  const char *file = basename(library->path);
   return has_stem(file, name) || (!strncmp(file, "lib", 3) && has_stem(file + 3, name));
 }
 
-static int examine(struct dl_phdr_info *info, size_t size, void *argument) {
-  (void)size;
-  search *for_it = argument;
-  if (for_it->position++ < for_it->first || !is_called(info->dlpi_name, for_it->name)) return 0;
-  unipool_library *found = for_it->found;
-  snprintf(found->path, sizeof found->path, "%s", info->dlpi_name);
-  found->base = info->dlpi_addr;
-  found->segments = info->dlpi_phdr;
-  found->segment_count = info->dlpi_phnum;
-  return 1;
+/* A library is listed before it is relocated. Opening it waits for the thread that loads it, but on
+ * that thread it would run the library's constructors early. */
+bool unipool_library_keep(const unipool_library *library) {
+  return !*library->path || unipool_holding_loader ||
+         dlopen(library->path, RTLD_LAZY | RTLD_NOLOAD);
 }
 
 bool unipool_library_find(unipool_library *library, const char *name, int *cursor) {
+  char wanted[PATH_MAX];
   char real[PATH_MAX];
-  if (strchr(name, '/') && !(name = realpath(name, real))) return false;
-  for (;;) {
-    search next = {name, 0, *cursor, library};
-    if (!dl_iterate_phdr(examine, &next)) return false;
-    *cursor = next.position;
-    /* A library is listed before it is relocated. Opening it waits for the thread that loads it. */
-    if (!*library->path || dlopen(library->path, RTLD_LAZY | RTLD_NOLOAD)) return true;
+  bool is_path = strchr(name, '/');
+  if (is_path && !(name = realpath(name, wanted))) return false;
+  while (unipool_library_at(library, (*cursor)++)) {
+    if ((!is_path || realpath(library->path, real)) &&
+        unipool_library_is_called(library, real, name) && unipool_library_keep(library))
+      return true;
   }
+  return false;
 }
 
 static const ElfW(Phdr) * segment(const unipool_library *library, ElfW(Word) type) {

@@ -5,6 +5,9 @@
 #include <limits.h>
 #include <link.h>
 #include <stdbool.h>
+#include <stdint.h>
+
+#define UNIPOOL_PROGRAM "/proc/self/exe"
 
 typedef struct unipool_library {
   char path[PATH_MAX]; /* empty for the program itself */
@@ -13,9 +16,22 @@ typedef struct unipool_library {
   int segment_count;
 } unipool_library;
 
-/* Finds the next library called `name`, from a `cursor` that starts at 0, and keeps it loaded for
- * good. A name is "self", the path of a library or of a folder above it, or a file's name, which
- * may lack its "lib" and whatever follows a '.' or a '-'. */
+/* Set while this thread is inside the loader. All libraries are then relocated, and stay. */
+extern _Thread_local bool unipool_holding_loader;
+
+/* How many libraries are loaded. They are listed oldest first, and `loads` only ever grows. */
+int unipool_library_count(uint64_t *loads);
+
+bool unipool_library_at(unipool_library *library, int position);
+
+/* A name is "self", the real path of a library or of a folder above it, or a file's name, which may
+ * lack its "lib" and whatever follows a '.' or a '-'. `real` is the library's real path. */
+bool unipool_library_is_called(const unipool_library *library, const char *real, const char *name);
+
+/* Makes a library safe to rewrite. False if it has gone. */
+bool unipool_library_keep(const unipool_library *library);
+
+/* Finds and keeps the next library called `name`, from a `cursor` that starts at 0. */
 bool unipool_library_find(unipool_library *library, const char *name, int *cursor);
 
 bool unipool_library_holds(const unipool_library *library, const void *address);

@@ -12,8 +12,6 @@
 #include "lib/route/entries.h"
 #include "lib/route/imports.h"
 
-#define RUNTIME "cudart"
-
 typedef struct rewriting {
   const unipool_caller *caller;
   int replaced;
@@ -24,12 +22,6 @@ static void *choose_entry(const char *symbol, void *argument) {
   rewriting *now = argument;
   now->calls_runtime |= !strncmp(symbol, "cudaMalloc", 10) || !strncmp(symbol, "cudaFree", 8);
   return unipool_entry_for_import(symbol, now->caller);
-}
-
-/* The calls that unipool and the driver make must stay their own. */
-static bool may_route(const unipool_library *library) {
-  return !unipool_library_holds(library, unipool_callers) &&
-         !unipool_library_holds(library, unipool_driver_export("cuInit"));
 }
 
 bool unipool_adapter_route_is_on(void) {
@@ -48,7 +40,8 @@ static unipool_status rewrite(rewriting *done, const char *library, const char *
   UNIPOOL_TRY(unipool_caller_enrol(&caller, name, kind));
   done->caller = caller;
   do {
-    if (may_route(&found)) done->replaced += unipool_library_rewrite(&found, choose_entry, done);
+    if (unipool_entries_suit(&found))
+      done->replaced += unipool_library_rewrite(&found, choose_entry, done);
   } while (unipool_library_find(&found, library, &cursor));
   return UNIPOOL_OK;
 }
@@ -60,20 +53,12 @@ unipool_status unipool_adapter_route(const char *library, const char *name,
   rewriting done = {0};
   UNIPOOL_TRY(rewrite(&done, library, name, kind));
   /* The shared runtime makes the driver calls for all who link it, under a name of its own. */
-  if (done.calls_runtime) rewrite(&done, RUNTIME, RUNTIME, UNIPOOL_ROUTE_GENERAL);
+  if (done.calls_runtime) rewrite(&done, UNIPOOL_RUNTIME, UNIPOOL_RUNTIME, UNIPOOL_ROUTE_GENERAL);
   if (done.replaced) return UNIPOOL_OK;
   return unipool_fail(UNIPOOL_UNSUPPORTED,
                       "%s has no import that can be routed: not dlsym, and none of CUDA's "
                       "allocation calls",
                       library);
-}
-
-void unipool_adapter_retry(const char *path) {
-  rewriting done = {.caller = &unipool_callers[UNIPOOL_RETRIED]};
-  unipool_library found;
-  if (!unipool_adapter_route_is_on()) return;
-  if (unipool_library_find(&found, path, &(int){0}) && may_route(&found))
-    unipool_library_rewrite(&found, choose_entry, &done);
 }
 
 unipool_status unipool_adapter_route_load(const char *library) {

@@ -36,35 +36,6 @@ UNIPOOL_API bool unipool_adapter_route_is_on(void);
  * if it looked the driver up before it was routed. */
 UNIPOOL_API bool unipool_adapter_route_taken(const char *name);
 
-/* Leaves a loaded library's calls to the driver as they are, except that an allocation that fails
- * is tried again after a trim. Does nothing if routing is off. */
-UNIPOOL_API void unipool_adapter_retry(const char *path);
-
-/* What such a library would call in place of `function`, which it looked up as `symbol`, or NULL.
- */
-UNIPOOL_API void *unipool_adapter_retried_entry(const char *symbol, const void *function);
-
-/* As unipool_adapter_route_taken, for all such libraries together. */
-UNIPOOL_API bool unipool_adapter_retry_taken(void);
-
-/* How many libraries are loaded. They are listed oldest first, and `loads` only ever grows. */
-UNIPOOL_API int unipool_adapter_count_libraries(uint64_t *loads);
-
-/* The file of the library at that place in the list, or "". Valid until this thread's next call. */
-UNIPOOL_API const char *unipool_adapter_library_at(int position);
-
-/* Whom a library could ask for memory of the card. */
-typedef enum unipool_source {
-  UNIPOOL_ASKS_NOBODY,
-  UNIPOOL_ASKS_RUNTIME, /* the shared one */
-  UNIPOOL_ASKS_DRIVER   /* or its file cannot be read */
-} unipool_source;
-
-UNIPOOL_API unipool_source unipool_adapter_library_source(const char *path);
-
-/* Whether anyone has initialized the driver. Does not load or start it. */
-UNIPOOL_API bool unipool_adapter_driver_started(void);
-
 /* What the `limit` option comes to on a card of `total` bytes. Starts nothing. */
 UNIPOOL_API uint64_t unipool_adapter_limit_on_card(uint64_t total);
 

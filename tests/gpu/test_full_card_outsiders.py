@@ -2,9 +2,10 @@
 
 import ctypes
 import subprocess
+from functools import partial
 
 import pytest
-from helpers import MiB
+from helpers import PLUGIN_HOST, MiB, build_library
 
 import unipool
 
@@ -67,7 +68,8 @@ def test_cupy_that_started_first():
 
 
 @controlled
-def test_a_library_with_a_static_runtime_that_is_loaded_last(control, tmp_path):
+@pytest.mark.parametrize("loader", ["python", "c"])
+def test_a_library_with_a_static_runtime_that_is_loaded_last(control, loader, tmp_path):
     source, path = tmp_path / "solver.cc", tmp_path / "libsolver.so"
     source.write_text("""#include <cuda_runtime.h>
         extern "C" int work(size_t size) { void *ptr; return cudaMalloc(&ptr, size); }""")
@@ -76,8 +78,10 @@ def test_a_library_with_a_static_runtime_that_is_loaded_last(control, tmp_path):
     import torch
 
     _weights, size = load_weights(torch)
+    host = ctypes.CDLL(build_library(tmp_path / "libhost.so", PLUGIN_HOST))
     use_and_free(torch, size)
-    assert ctypes.CDLL(path).work(ctypes.c_size_t(size)) == (2 if control else 0)
+    work = ctypes.CDLL(path).work if loader == "python" else partial(host.run, bytes(path))
+    assert work(ctypes.c_size_t(size)) == (2 if control else 0)
 
 
 @pytest.mark.parametrize("library", ["cublas", "cufft", "nccl"])

@@ -5,11 +5,14 @@ import logging
 import os
 import sys
 import sysconfig
-from ctypes import CDLL, byref, c_size_t, c_void_p
+import threading
+import time
+from ctypes import CDLL, CFUNCTYPE, byref, c_int, c_size_t, c_void_p
 from types import ModuleType
 
 import pytest
 from helpers import (
+    PLUGIN_HOST,
     ROOT,
     STAND_IN,
     STAND_IN_DRIVER,
@@ -73,6 +76,66 @@ def test_an_unknown_library_is_served_untouched(tmp_path, source, loaded, caplog
     assert (work or CDLL(path).work)() == 0
     assert cache_is_small() and "solver" not in unipool.stats().frameworks
     assert str(path) in caplog.text
+
+
+def test_a_library_that_c_code_loads_after_the_frees_is_served(tmp_path):
+    unipool.install()
+    host = CDLL(build_library(tmp_path / "libhost.so", PLUGIN_HOST))
+    path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
+    fill_the_cache()
+    assert not cache_is_small()
+    assert host.run(bytes(path), 0) == 0
+
+
+def test_a_library_that_allocates_in_its_constructor_is_served(tmp_path):
+    source = f"""{LOOKS_UP_DRIVER}
+        int got = -1;
+        __attribute__((constructor)) static void start(void) {{ got = work(); }}"""
+    unipool.install()
+    fill_the_cache()
+    assert c_int.in_dll(CDLL(build_library(tmp_path / "libsolver.so", source)), "got").value == 0
+
+
+@pytest.mark.parametrize("name", ["libcufft.so.12", "libcudart.so.99"])
+def test_a_toolkit_library_that_c_code_loads_and_starts_is_served(tmp_path, name):
+    unipool.install()
+    host = CDLL(build_library(tmp_path / "libhost.so", PLUGIN_HOST))
+    path = build_library(tmp_path / name, RUNTIME + LINKS_RUNTIME)
+    fill_the_cache()
+    assert host.run(bytes(path), 0) == 0
+    assert not cache_is_small()
+
+
+def test_a_library_without_the_c_runtimes_start_files_is_served(tmp_path):
+    unipool.install()
+    fill_the_cache()
+    path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER, "-nostartfiles")
+    assert CDLL(path).work() == 0
+
+
+def test_constructors_run_in_their_own_order(tmp_path):
+    def link(name, *needed):
+        source = f"""#include <stdio.h>
+            __attribute__((constructor)) static void start(void) {{ puts("{name}"); }}"""
+        return build_library(tmp_path / name, source, "-Wl,--no-as-needed", *needed)
+
+    top = link("libtop.so", link("libcufft.so.12"), link("libcudart.so.99"), link("libbase.so"))
+    load = f"import ctypes; ctypes.CDLL('{top}')"
+    assert output(program(f"import unipool; unipool.install(); {load}")) == output(program(load))
+
+
+def test_a_load_does_not_wait_for_ever_for_a_busy_device(tmp_path):
+    unipool.install()
+    fill_the_cache()
+    path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
+    opened = threading.Event()
+    hold = CFUNCTYPE(None, c_void_p)(lambda _: opened.wait(20))
+    driver("cuLaunchHostFunc", None, hold, None)
+    start = time.monotonic()
+    CDLL(path)
+    assert time.monotonic() - start < 15 and cache_is_small()
+    opened.set()
+    driver("cuCtxSynchronize")
 
 
 def test_an_extension_that_is_imported_after_the_frees_is_served(tmp_path, monkeypatch):
@@ -186,14 +249,35 @@ def test_users_of_the_shared_runtime_are_served(tmp_path, started, through_ctype
     assert cache_is_small() == (started != "later")
 
 
+@pytest.mark.parametrize("route", ["auto", "off"])
+def test_a_function_that_ctypes_looked_up_first_is_served(route):
+    allocate = CDLL("libcuda.so.1")["cuMemAlloc_v2"]
+    unipool.install(route=route)
+    fill_the_cache()
+    assert allocate(byref(c_void_p()), c_size_t(WANTED)) == 0
+    assert cache_is_small() == (route == "off")
+
+
+def test_cffi_is_served_beside_a_full_cache():
+    unipool.install()
+    ffi = importlib.import_module("cffi").FFI()
+    ffi.cdef("int cuMemAlloc_v2(void **, size_t);")
+    fill_the_cache()
+    assert ffi.dlopen("libcuda.so.1").cuMemAlloc_v2(ffi.new("void **"), WANTED) == 0
+    assert not cache_is_small()
+
+
 def test_ctypes_is_served_with_routing_off():
     unipool.install(route="off")
     fill_the_cache()
     driver("cuMemAlloc_v2", byref(c_void_p()), c_size_t(WANTED))
 
 
-def test_a_named_library_leaves_the_cache_its_room(tmp_path):
+@pytest.mark.parametrize("installed_before", [False, True])
+def test_a_named_library_leaves_the_cache_its_room(tmp_path, installed_before):
     path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
+    if installed_before:
+        unipool.install()
     unipool.install(route=path)
     fill_the_cache()
     assert CDLL(path).work() == 0

@@ -46,9 +46,14 @@ def confirm(name: str) -> bool:
     return not obstacles.get(name)
 
 
-def files_of(module: str) -> list[str]:
-    found = sys.modules[module]
-    return list(getattr(found, "__path__", None) or [str(getattr(found, "__file__", module))])
+def files_of(name: str) -> list[str]:
+    """An ordinary look at an attribute would wake a lazy module, or a stub's __getattr__."""
+    module = sys.modules.get(name)
+    if not issubclass(type(module), type(sys)):
+        return []
+    attributes = object.__getattribute__(module, "__dict__")
+    paths = attributes.get("__path__") or [attributes.get("__file__")]
+    return [path for path in paths if isinstance(path, str)]
 
 
 def owner_of(word: str) -> str:
@@ -80,12 +85,14 @@ def load_named(option: str) -> None:
 
 
 def _route_module(name: str, module: str) -> None:
-    route(name, files_of(module))
+    route(name, files_of(module) or [module])
 
 
 def route_runtime(excluded: set[str]) -> None:
     """A PyTorch that is excluded allocates through the shared runtime, and is to be left alone."""
-    if reasons := excluded & {RUNTIME, "torch"}:
+    reasons = excluded & {RUNTIME, "torch"}
+    library.unipool_adapter_route_later_runtimes(not reasons)
+    if reasons:
         obstacles[RUNTIME] = f"UNIPOOL_EXCLUDE names {min(reasons)}"
     else:
         route(RUNTIME, ["libcudart"])

@@ -1,45 +1,13 @@
-/* Finds out which libraries are loaded, and which of them could allocate. It changes none. */
+#include "lib/route/source.h"
+
 #include <fcntl.h>
-#include <limits.h>
 #include <link.h>
-#include <stdio.h>
+#include <stdbool.h>
+#include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#include "lib/core/cuda/driver.h"
-#include "lib/route/entries.h"
-
-typedef struct walk {
-  int wanted;
-  int count;
-  uint64_t loads;
-  char *path;
-} walk;
-
-static int visit(struct dl_phdr_info *info, size_t size, void *argument) {
-  (void)size;
-  walk *now = argument;
-  now->loads = info->dlpi_adds;
-  if (now->count++ != now->wanted) return 0;
-  /* The program comes first and has no name, and the kernel's library has no file. */
-  const char *path = strchr(info->dlpi_name, '/') ? info->dlpi_name : "";
-  snprintf(now->path, PATH_MAX, "%s", now->wanted ? path : "/proc/self/exe");
-  return 1;
-}
-
-int unipool_adapter_count_libraries(uint64_t *loads) {
-  walk all = {.wanted = -1};
-  dl_iterate_phdr(visit, &all);
-  *loads = all.loads;
-  return all.count;
-}
-
-const char *unipool_adapter_library_at(int position) {
-  static _Thread_local char path[PATH_MAX];
-  return dl_iterate_phdr(visit, &(walk){.wanted = position, .path = path}) ? path : "";
-}
 
 typedef struct bytes {
   const char *start;
@@ -89,7 +57,7 @@ static unipool_source source_of(bytes file) {
   return mentions(imports, "cudaMalloc") ? UNIPOOL_ASKS_RUNTIME : UNIPOOL_ASKS_NOBODY;
 }
 
-unipool_source unipool_adapter_library_source(const char *path) {
+unipool_source unipool_library_source(const char *path) {
   struct stat status;
   int file = open(path, O_RDONLY | O_CLOEXEC);
   if (file < 0) return UNIPOOL_ASKS_DRIVER;
@@ -101,12 +69,4 @@ unipool_source unipool_adapter_library_source(const char *path) {
   unipool_source source = source_of((bytes){start, size});
   munmap(start, size);
   return source;
-}
-
-bool unipool_adapter_driver_started(void) {
-  if (unipool_forked) return true;
-  CUresult (*context_current)(CUcontext *);
-  void *address = unipool_driver_export("cuCtxGetCurrent");
-  memcpy((void *)&context_current, (void *)&address, sizeof address);
-  return context_current && !context_current(&(CUcontext){NULL});
 }
