@@ -189,12 +189,8 @@ static void *look_up_quietly(void *handle, const char *symbol) {
 
 void *unipool_driver_export(const char *symbol) {
   void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  if (!driver) dlerror();
   return driver ? look_up_quietly(driver, symbol) : NULL;
-}
-
-bool unipool_entries_suit(const unipool_library *library) {
-  return !unipool_library_holds(library, unipool_callers) &&
-         !unipool_library_holds(library, unipool_driver_export("cuInit"));
 }
 
 /* False for a driver without pools. Threads that race here store the same values. */

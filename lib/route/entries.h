@@ -3,10 +3,6 @@
 #define UNIPOOL_ROUTE_ENTRIES_H_
 
 #include "lib/route/callers.h"
-#include "lib/route/imports.h"
-
-/* The calls that unipool and the driver make must stay their own. */
-bool unipool_entries_suit(const unipool_library *library);
 
 /* What a library of `caller` should call instead of the imported `symbol`, or NULL. */
 void *unipool_entry_for_import(const char *symbol, const unipool_caller *caller);

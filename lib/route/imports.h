@@ -7,8 +7,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define UNIPOOL_PROGRAM "/proc/self/exe"
-
 typedef struct unipool_library {
   char path[PATH_MAX]; /* empty for the program itself */
   ElfW(Addr) base;

@@ -6,7 +6,7 @@
 #include "lib/core/adapter.h"
 
 /* Says how to treat the libraries called `name`, as unipool_route reads a name, once they are
- * loaded: they are `retried`, or else somebody else sees to them. A path must be a real one. */
+ * loaded: they are `retried`, or else somebody else sees to them. */
 UNIPOOL_API void unipool_adapter_know_libraries(const char *name, bool retried);
 
 /* Examines the libraries that are loaded, some of which may have started. Call it once, after the
@@ -17,8 +17,8 @@ UNIPOOL_API bool unipool_adapter_examine_first_libraries(void);
 UNIPOOL_API void unipool_adapter_examine_new_libraries(void);
 UNIPOOL_API void unipool_adapter_examine_while_loading(void);
 
-/* Whether a shared runtime that is loaded from now on is to be routed. */
-UNIPOOL_API void unipool_adapter_route_later_runtimes(bool routed);
+/* Whether libraries that are loaded from now on may be rewritten, and the shared runtime too. */
+UNIPOOL_API void unipool_adapter_route_later_libraries(bool any, bool runtime);
 
 /* What code that has looked `symbol` up, and found `function`, should call. */
 UNIPOOL_API void *unipool_adapter_examine_function(const char *symbol, void *function);

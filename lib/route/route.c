@@ -10,7 +10,7 @@
 #include "lib/core/base/options.h"
 #include "lib/core/base/parse.h"
 #include "lib/route/entries.h"
-#include "lib/route/imports.h"
+#include "lib/route/known.h"
 
 typedef struct rewriting {
   const unipool_caller *caller;
@@ -22,6 +22,12 @@ static void *choose_entry(const char *symbol, void *argument) {
   rewriting *now = argument;
   now->calls_runtime |= !strncmp(symbol, "cudaMalloc", 10) || !strncmp(symbol, "cudaFree", 8);
   return unipool_entry_for_import(symbol, now->caller);
+}
+
+/* The calls that unipool and the driver make must stay their own. */
+static bool may_route(const unipool_library *library) {
+  return !unipool_library_holds(library, unipool_callers) &&
+         !unipool_library_holds(library, unipool_driver_export("cuInit"));
 }
 
 bool unipool_adapter_route_is_on(void) {
@@ -39,9 +45,9 @@ static unipool_status rewrite(rewriting *done, const char *library, const char *
     return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "no library called %s is loaded", library);
   UNIPOOL_TRY(unipool_caller_enrol(&caller, name, kind));
   done->caller = caller;
+  unipool_known_settle(library, UNIPOOL_PASS_OVER);
   do {
-    if (unipool_entries_suit(&found))
-      done->replaced += unipool_library_rewrite(&found, choose_entry, done);
+    if (may_route(&found)) done->replaced += unipool_library_rewrite(&found, choose_entry, done);
   } while (unipool_library_find(&found, library, &cursor));
   return UNIPOOL_OK;
 }
@@ -72,7 +78,10 @@ unipool_status unipool_adapter_route_load(const char *library) {
   } else {
     snprintf(file, sizeof file, "%s%s.so", strncmp(library, "lib", 3) ? "lib" : "", library);
   }
+  /* It is examined as it loads, before it can be routed. */
+  if (unipool_adapter_route_is_on()) unipool_known_settle(library, UNIPOOL_PASS_OVER);
   if (dlopen(file, RTLD_LAZY)) return UNIPOOL_OK;
+  unipool_known_settle(library, UNIPOOL_UNSETTLED);
   return unipool_fail(UNIPOOL_INVALID_ARGUMENT,
                       "cannot route %s, which is not loaded and does not load: %s", library,
                       dlerror());

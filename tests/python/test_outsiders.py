@@ -5,7 +5,6 @@ import logging
 import os
 import sys
 import sysconfig
-import threading
 import time
 from ctypes import CDLL, CFUNCTYPE, byref, c_int, c_size_t, c_void_p
 from types import ModuleType
@@ -124,18 +123,78 @@ def test_constructors_run_in_their_own_order(tmp_path):
     assert output(program(f"import unipool; unipool.install(); {load}")) == output(program(load))
 
 
-def test_a_load_does_not_wait_for_ever_for_a_busy_device(tmp_path):
+def test_a_load_outlasts_a_callback_that_needs_the_gil(tmp_path):
     unipool.install()
     fill_the_cache()
     path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
-    opened = threading.Event()
-    hold = CFUNCTYPE(None, c_void_p)(lambda _: opened.wait(20))
-    driver("cuLaunchHostFunc", None, hold, None)
-    start = time.monotonic()
-    CDLL(path)
-    assert time.monotonic() - start < 15 and cache_is_small()
-    opened.set()
-    driver("cuCtxSynchronize")
+    callback = CFUNCTYPE(None, c_void_p)(lambda _: time.sleep(0.2))
+    driver("cuLaunchHostFunc", None, callback, None)
+    assert CDLL(path).work() == 0
+
+
+@pytest.mark.parametrize("name", ["libplain.so", "libavutil.so"])
+def test_a_load_suits_a_small_stack_and_leaves_no_error_and_is_not_cancelled(tmp_path, name):
+    source = """#include <dlfcn.h>
+        #include <limits.h>
+        #include <pthread.h>
+        static void *load(void *path) {
+          pthread_cancel(pthread_self());
+          return dlopen(path, RTLD_NOW) && !dlerror() ? path : 0;
+        }
+        int run(char *path) {
+          pthread_t thread;
+          pthread_attr_t small;
+          void *result = 0;
+          pthread_attr_init(&small);
+          pthread_attr_setstacksize(&small, PTHREAD_STACK_MIN);
+          pthread_create(&thread, &small, load, path);
+          return !pthread_join(thread, &result) && result == path;
+        }"""
+    host = build_library(tmp_path / "libhost.so", source, "-pthread", "-Wl,-z,now")
+    path = bytes(build_library(tmp_path / name, "int plain;"))
+    run = f"unipool.install(); print(ctypes.CDLL('{host}').run({path}))"
+    assert output(program(f"import ctypes, unipool; {run}", LD_LIBRARY_PATH="")) == "1\n"
+
+
+def test_a_library_that_an_empty_entry_of_the_search_path_finds_is_seen(tmp_path):
+    build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
+    source = f"""import ctypes, os, unipool; unipool.install(); os.chdir('{tmp_path}')
+ctypes.CDLL("libsolver.so"); print(unipool.stats().cache_limit)"""
+    search_path = f"{STAND_IN['LD_LIBRARY_PATH']}:"
+    assert output(program(source, LD_LIBRARY_PATH=search_path)) == f"{CARD * 3 // 100}\n"
+
+
+def test_a_name_that_route_refused_is_not_passed_over(tmp_path):
+    with pytest.raises(ValueError):
+        unipool.install(route="solver")
+    unipool.install()
+    fill_the_cache()
+    assert CDLL(build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)).work() == 0
+
+
+def test_a_routed_library_stays_routed_when_it_is_examined_again(tmp_path):
+    unipool.install()
+    use_device()
+    toolkit = CDLL(path := build_library(tmp_path / "libcufft.so.12", LOOKS_UP_DRIVER))
+    _core.check(_core.library.unipool_route(bytes(path)))
+    broken = build_library(tmp_path / "libbroken.so", "int lost(); int f() { return lost(); }")
+    for _ in range(5):  # the loader counts these, and lists none
+        with pytest.raises(OSError):
+            CDLL(broken)
+    CDLL(build_library(tmp_path / "libplain.so", "int plain;"))
+    assert toolkit.work() == 0 and unipool.stats().frameworks["cufft"] >= WANTED
+
+
+def test_a_named_package_may_load_its_library_through_cffi(tmp_path, monkeypatch):
+    (folder := tmp_path / "solver").mkdir()
+    path = build_library(folder / "libwork.so", LOOKS_UP_DRIVER)
+    (folder / "__init__.py").write_text(f"import cffi; work = cffi.FFI().dlopen('{path}')")
+    monkeypatch.syspath_prepend(tmp_path)
+    use_device()
+    importlib.import_module("_cffi_backend")
+    unipool.install(route="solver")
+    importlib.import_module("solver")
+    assert not cache_is_small()
 
 
 def test_an_extension_that_is_imported_after_the_frees_is_served(tmp_path, monkeypatch):

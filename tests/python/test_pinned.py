@@ -26,7 +26,7 @@ def owned(framework):
 def test_torch_passes_its_gpu_tests():
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu/test_pinned.py"]
     chosen = "test_torch and not keeps_its_own"
-    assert "10 passed" in output(python(*arguments, "-k", chosen, cwd=ROOT, **torch_stand_in()))
+    assert "11 passed" in output(python(*arguments, "-k", chosen, cwd=ROOT, **torch_stand_in()))
 
 
 @needs_torch

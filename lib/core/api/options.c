@@ -32,8 +32,10 @@ void unipool_adapter_expect_outsiders(void) {
   unipool_outsiders_expect();
   for (int ordinal = 0; ordinal < UNIPOOL_MAX_DEVICES && !unipool_forked; ordinal++) {
     unipool_pool_state *pool = unipool_pool_started(ordinal);
-    if (pool && unipool_hand_back_due(pool, 0) && !unipool_hand_back(pool, UNIPOOL_OVER_BOUND))
-      unipool_monitor_start();
+    if (!pool || !unipool_hand_back_due(pool, 0)) continue;
+    /* The outsider's request may come next, so earlier waits do not shorten this one. */
+    pool->hand_back.allowance.spent_until = 0;
+    if (!unipool_hand_back(pool, UNIPOOL_OVER_BOUND)) unipool_monitor_start();
   }
 }
 

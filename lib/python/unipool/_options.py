@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 
-from . import _outsiders, _route
+from . import _route
 from ._core import check, library
 from ._supported import MODULES
 
@@ -79,7 +79,6 @@ def apply(options: Mapping[str, object]) -> None:
             raise ValueError("UNIPOOL_CPU_TENSORS=managed (option cpu_tensors) needs pool=managed")
         if get("cpu_tensors") == "pinned" and not is_on("pinned"):
             raise ValueError("UNIPOOL_CPU_TENSORS=pinned (option cpu_tensors) needs pinned=on")
-        _outsiders.pass_over(_route.named(get("route")))
         _route.load_named(get("route"))
         # Last, because opening the trace replaces an older one.
         change("trace", options.get("trace"))

@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 _CUPYS_RUNTIME = "cupy_backends"
 # Their arrays come from the pool, or their adapter reports that they do not.
-_passed_over = {
+_ATTACHED = (
     *("torch", "triton", "cupy", "cupyx", "tensorflow", "numba", "llvmlite", "rmm", "librmm"),
     *("jaxlib", "jax_plugins", "jax_cuda12_plugin", "jax_cuda13_plugin"),
     *("cuda.bindings", "cuda.core"),
-}
+)
 
 # Its calls keep the GIL, so that no thread forks while one of them holds the loader's lock.
 _core = ctypes.PyDLL(library._name, handle=library._handle)
@@ -36,28 +36,17 @@ _core.unipool_adapter_examine_function.restype = ctypes.c_void_p
 _core.unipool_adapter_first_outsider.restype = ctypes.c_char_p
 
 
-@functools.cache
-def _introduce(name: str, retried: bool) -> None:
-    real = os.path.realpath(name) if "/" in name else name
-    _core.unipool_adapter_know_libraries(os.fsencode(real), retried)
-
-
 def _introduce_packages() -> None:
-    for module in (_CUPYS_RUNTIME, *_passed_over):
+    for module in (_CUPYS_RUNTIME, *_ATTACHED):
         with suppress(Exception):  # this runs inside the program's own imports, which must not fail
             for path in _route.files_of(module):
-                _introduce(path, module == _CUPYS_RUNTIME)
-
-
-def pass_over(words: list[str]) -> None:
-    """For the libraries and packages that the `route` option names, before they are loaded."""
-    _passed_over.update(words)
-    for word in words:
-        _introduce(word, False)
+                _route.introduce(path, retried=module == _CUPYS_RUNTIME)
 
 
 @functools.cache
-def _log(cause: bytes) -> None:
+def _note_outsider(cause: bytes) -> None:
+    """The core's own wait held the GIL, which a stream's callback may have been waiting for."""
+    library.unipool_adapter_expect_outsiders()
     if logger := getattr(sys.modules.get("logging"), "getLogger", None):  # or nobody listens
         logger("unipool").info("cache=auto is 3%%, since %s is not routed", os.fsdecode(cause))
 
@@ -66,7 +55,7 @@ def _examine_new_libraries(*_: object) -> None:
     """This catches a library that was linked without the C runtime's start files."""
     _core.unipool_adapter_examine_new_libraries()
     if cause := _core.unipool_adapter_first_outsider():
-        _log(cause)
+        _note_outsider(cause)
 
 
 def _examine_function(function: Any) -> None:

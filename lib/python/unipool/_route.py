@@ -70,12 +70,22 @@ def named(option: str) -> list[str]:
     return [os.path.expanduser(word) for word in words if word.lower() not in _ON]
 
 
-def is_module(word: str) -> bool:
-    """A folder that merely has the name is none, and has no origin."""
+def _places_of(word: str) -> list[str]:
+    """Where a module would come from. A folder that merely has the name has no origin."""
     import importlib.util
 
     spec = importlib.util.find_spec(word) if word != "self" and word.isidentifier() else None
-    return spec is not None and spec.origin is not None
+    return list(spec.submodule_search_locations or [spec.origin]) if spec and spec.origin else []
+
+
+def is_module(word: str) -> bool:
+    return bool(_places_of(word))
+
+
+@functools.cache
+def introduce(place: str, retried: bool = False) -> None:
+    """The libraries there are no outsiders."""
+    library.unipool_adapter_know_libraries(os.fsencode(place), retried)
 
 
 def load_named(option: str) -> None:
@@ -91,7 +101,7 @@ def _route_module(name: str, module: str) -> None:
 def route_runtime(excluded: set[str]) -> None:
     """A PyTorch that is excluded allocates through the shared runtime, and is to be left alone."""
     reasons = excluded & {RUNTIME, "torch"}
-    library.unipool_adapter_route_later_runtimes(not reasons)
+    library.unipool_adapter_route_later_libraries(is_on(), not reasons)
     if reasons:
         obstacles[RUNTIME] = f"UNIPOOL_EXCLUDE names {min(reasons)}"
     else:
@@ -109,7 +119,9 @@ def route_libraries(option: str, excluded: set[str]) -> None:
             callback = functools.partial(_route_module, BINDINGS, BINDINGS)
             _imports.when_imported(f"{BINDINGS}.{part}", callback)
     for word in named(option):
-        if is_module(word):
+        if places := _places_of(word):
+            for place in places:
+                introduce(place)
             _imports.when_imported(word, functools.partial(_route_module, owner_of(word), word))
         else:
             route(owner_of(word), [word])

@@ -1,0 +1,39 @@
+#include "lib/route/known.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct entry {
+  struct entry *next;
+  char *name;
+  _Atomic unipool_treatment treatment;
+} entry;
+
+/* It only grows, and has no lock for a thread inside the loader to wait for. */
+static _Atomic(entry *) newest;
+
+void unipool_known_settle(const char *name, unipool_treatment treatment) {
+  char *real = strchr(name, '/') ? realpath(name, NULL) : strdup(name);
+  if (!real) return;
+  entry *found = newest;
+  while (found && strcmp(found->name, real) != 0) found = found->next;
+  entry *added = found ? NULL : malloc(sizeof *added);
+  if (added) {
+    *added = (entry){newest, real, treatment};
+    while (!atomic_compare_exchange_weak(&newest, &added->next, added)) {
+    }
+    return;
+  }
+  if (found) found->treatment = treatment;
+  free(real);
+}
+
+bool unipool_known_as(const unipool_library *library, const char *real,
+                      unipool_treatment treatment) {
+  const entry *each = newest;
+  while (each &&
+         (each->treatment != treatment || !unipool_library_is_called(library, real, each->name)))
+    each = each->next;
+  return each;
+}
