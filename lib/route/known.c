@@ -7,7 +7,7 @@
 typedef struct entry {
   struct entry *next;
   char *name;
-  _Atomic unipool_treatment treatment;
+  unipool_treatment treatment;
 } entry;
 
 /* It only grows, and has no lock for a thread inside the loader to wait for. */
@@ -16,17 +16,17 @@ static _Atomic(entry *) newest;
 void unipool_known_settle(const char *name, unipool_treatment treatment) {
   char *real = strchr(name, '/') ? realpath(name, NULL) : strdup(name);
   if (!real) return;
-  entry *found = newest;
-  while (found && strcmp(found->name, real) != 0) found = found->next;
+  const entry *found = newest;
+  while (found && (found->treatment != treatment || strcmp(found->name, real) != 0))
+    found = found->next;
   entry *added = found ? NULL : malloc(sizeof *added);
-  if (added) {
-    *added = (entry){newest, real, treatment};
-    while (!atomic_compare_exchange_weak(&newest, &added->next, added)) {
-    }
+  if (!added) {
+    free(real);
     return;
   }
-  if (found) found->treatment = treatment;
-  free(real);
+  *added = (entry){newest, real, treatment};
+  while (!atomic_compare_exchange_weak(&newest, &added->next, added)) {
+  }
 }
 
 bool unipool_known_as(const unipool_library *library, const char *real,

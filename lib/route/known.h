@@ -5,12 +5,10 @@
 #include "lib/route/imports.h"
 
 typedef enum unipool_treatment {
-  UNIPOOL_UNSETTLED,
   UNIPOOL_PASS_OVER, /* it is routed, or its adapter answers for it */
   UNIPOOL_RETRY
 } unipool_treatment;
 
-/* A later call for the same name replaces an earlier one. */
 void unipool_known_settle(const char *name, unipool_treatment treatment);
 
 /* `real` is the library's real path. */

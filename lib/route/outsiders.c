@@ -110,8 +110,8 @@ static void route_if_runtime(const unipool_library *library) {
 }
 
 static void examine(const unipool_library *library, bool was_in_use) {
-  /* The kernel's library has no file. */
-  if (unipool_library_holds(library, (const void *)getauxval(AT_SYSINFO_EHDR))) return;
+  /* The kernel's library has no file. Another's segments may have gone, so they are not read. */
+  if ((uintptr_t)library->segments - getauxval(AT_SYSINFO_EHDR) < 4 * UNIPOOL_KIB) return;
   const char *path = *library->path ? library->path : "/proc/self/exe";
   char *real = realpath(path, NULL);
   if (!is_served(library, real ? real : path, was_in_use)) keep_cache_small(path);

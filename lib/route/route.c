@@ -45,8 +45,8 @@ static unipool_status rewrite(rewriting *done, const char *library, const char *
     return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "no library called %s is loaded", library);
   UNIPOOL_TRY(unipool_caller_enrol(&caller, name, kind));
   done->caller = caller;
-  unipool_known_settle(library, UNIPOOL_PASS_OVER);
   do {
+    unipool_known_settle(*found.path ? found.path : "self", UNIPOOL_PASS_OVER);
     if (may_route(&found)) done->replaced += unipool_library_rewrite(&found, choose_entry, done);
   } while (unipool_library_find(&found, library, &cursor));
   return UNIPOOL_OK;
@@ -78,10 +78,12 @@ unipool_status unipool_adapter_route_load(const char *library) {
   } else {
     snprintf(file, sizeof file, "%s%s.so", strncmp(library, "lib", 3) ? "lib" : "", library);
   }
-  /* It is examined as it loads, before it can be routed. */
-  if (unipool_adapter_route_is_on()) unipool_known_settle(library, UNIPOOL_PASS_OVER);
-  if (dlopen(file, RTLD_LAZY)) return UNIPOOL_OK;
-  unipool_known_settle(library, UNIPOOL_UNSETTLED);
+  /* This puts its examination off, by when it has been routed. */
+  bool held = unipool_holding_loader;
+  unipool_holding_loader = true;
+  void *loaded = dlopen(file, RTLD_LAZY);
+  unipool_holding_loader = held;
+  if (loaded) return UNIPOOL_OK;
   return unipool_fail(UNIPOOL_INVALID_ARGUMENT,
                       "cannot route %s, which is not loaded and does not load: %s", library,
                       dlerror());

@@ -46,6 +46,15 @@ TEST_F(Placement, StreamsThatOverlapGetSomeRoomInsteadOfAFence) {
   EXPECT_LE(stats().reserved_peak, stats().allocated_peak * 8 / 5);
 }
 
+TEST_F(Placement, StreamsThatOverlapGetNoRoomOnACardThatIsHalfFull) {
+  CUstream side = new_stream();
+  for (size_t unit = 700; unit < 900; unit += 20) {
+    release(alloc(kMiB, side));
+    step({unit, 2 * unit});
+  }
+  EXPECT_LE(stats().reserved_peak, stats().allocated_peak * 9 / 8);
+}
+
 TEST_F(Placement, ASmallerStepUsesTheChunksAsTheyAre) {
   step({140, 280});
   uint64_t before = driver_allocations();

@@ -156,6 +156,21 @@ def test_a_load_suits_a_small_stack_and_leaves_no_error_and_is_not_cancelled(tmp
     assert output(program(f"import ctypes, unipool; {run}", LD_LIBRARY_PATH="")) == "1\n"
 
 
+def test_ctypes_works_beside_a_thread_that_walks_the_loaders_list():
+    source = """import ctypes, faulthandler, threading, time, unipool
+faulthandler.dump_traceback_later(20, exit=True)
+unipool.install()
+inside, libc = threading.Event(), ctypes.CDLL(None)
+def visit(*_):
+    inside.set(), time.sleep(0.2), ctypes.CDLL("libc.so.6")  # as threadpoolctl does
+    return 1
+callback = ctypes.CFUNCTYPE(ctypes.c_int)(visit)
+threading.Thread(target=libc.dl_iterate_phdr, args=(callback, None)).start()
+inside.wait()
+print(ctypes.CDLL("libc.so.6").abs(-1))"""
+    assert output(program(source)) == "1\n"
+
+
 def test_a_library_that_an_empty_entry_of_the_search_path_finds_is_seen(tmp_path):
     build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
     source = f"""import ctypes, os, unipool; unipool.install(); os.chdir('{tmp_path}')
@@ -164,12 +179,23 @@ ctypes.CDLL("libsolver.so"); print(unipool.stats().cache_limit)"""
     assert output(program(source, LD_LIBRARY_PATH=search_path)) == f"{CARD * 3 // 100}\n"
 
 
-def test_a_name_that_route_refused_is_not_passed_over(tmp_path):
+@pytest.mark.parametrize("installed_before", [False, True])
+def test_a_library_in_a_refused_route_is_served(tmp_path, installed_before):
+    path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
+    if installed_before:
+        unipool.install()
     with pytest.raises(ValueError):
-        unipool.install(route="solver")
+        unipool.install(route=[path, "typo"])
     unipool.install()
     fill_the_cache()
-    assert CDLL(build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)).work() == 0
+    assert CDLL(path).work() == 0
+
+
+def test_a_later_library_with_a_routed_ones_name_is_served(tmp_path):
+    CDLL(build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER))
+    unipool.install(route="solver")
+    fill_the_cache()
+    assert CDLL(build_library(tmp_path / "libsolver-cuda.so", LOOKS_UP_DRIVER)).work() == 0
 
 
 def test_a_routed_library_stays_routed_when_it_is_examined_again(tmp_path):
@@ -185,7 +211,7 @@ def test_a_routed_library_stays_routed_when_it_is_examined_again(tmp_path):
     assert toolkit.work() == 0 and unipool.stats().frameworks["cufft"] >= WANTED
 
 
-def test_a_named_package_may_load_its_library_through_cffi(tmp_path, monkeypatch):
+def test_a_named_package_may_load_its_libraries_through_cffi_or_later(tmp_path, monkeypatch):
     (folder := tmp_path / "solver").mkdir()
     path = build_library(folder / "libwork.so", LOOKS_UP_DRIVER)
     (folder / "__init__.py").write_text(f"import cffi; work = cffi.FFI().dlopen('{path}')")
@@ -194,6 +220,8 @@ def test_a_named_package_may_load_its_library_through_cffi(tmp_path, monkeypatch
     importlib.import_module("_cffi_backend")
     unipool.install(route="solver")
     importlib.import_module("solver")
+    fill_the_cache()
+    assert CDLL(build_library(folder / "liblater.so", LOOKS_UP_DRIVER)).work() == 0
     assert not cache_is_small()
 
 

@@ -91,7 +91,8 @@
 /* This part of the card in orphans, or with other owners on the stream, is worth a long wait. */
 #define UNIPOOL_HOARDED_PART 16
 /* A fence stops streams from overlapping. For this long after a block was behind another stream's
- * event, the pool may instead grow to this many percent of the most that has been live. */
+ * event, the pool may instead grow to this many percent of the most that has been live, if that
+ * leaves half of its room. */
 #define UNIPOOL_OVERLAP_REMEMBERED UNIPOOL_SECOND
 #define UNIPOOL_ROOM_FOR_OVERLAP 150
 

@@ -87,7 +87,6 @@ void unipool_profile_note_taken(unipool_profile *profile, const unipool_block *b
   profile->bytes += block->size;
   uint64_t *most = most_at(profile, ++profile->blocks);
   *most = unipool_max(*most, profile->bytes);
-  if (profile->bytes > UNIPOOL_PEEK(profile->peak)) UNIPOOL_POKE(profile->peak, profile->bytes);
   if (profile->refused == block->size) profile->refused = 0;
 }
 
@@ -102,5 +101,4 @@ void unipool_profile_forget(unipool_profile *profile) {
   memset(profile->most_bytes, 0, sizeof profile->most_bytes);
   memset(profile->refused_before, 0, sizeof profile->refused_before);
   profile->leniency = 0;
-  UNIPOOL_POKE(profile->peak, profile->bytes);
 }

@@ -18,10 +18,9 @@ typedef struct unipool_profile {
   _Atomic uint64_t largest_replaceable; /* a larger chunk may have no room for a second one */
   uint64_t blocks;                      /* that are off the shelves */
   uint64_t bytes;
-  uint64_t occupied;     /* the chunks that they lie in */
-  _Atomic uint64_t peak; /* of `bytes`, and may be read without the lock */
-  uint64_t leniency;     /* in steps of UNIPOOL_LENIENCY_PART */
-  size_t refused;        /* the request that is being served elsewhere */
+  uint64_t occupied; /* the chunks that they lie in */
+  uint64_t leniency; /* in steps of UNIPOOL_LENIENCY_PART */
+  size_t refused;    /* the request that is being served elsewhere */
   uint64_t refused_before[UNIPOOL_REFUSALS_REMEMBERED];
   unsigned refusals;
   /* The count of blocks stands for how far a program is into its step. */

@@ -37,11 +37,17 @@ static uint64_t wait_for_orphans(const unipool_pool_state *pool, uint64_t orphan
   return many ? UNIPOOL_LONGEST_WAIT_FOR_OWN : UNIPOOL_GLANCE;
 }
 
-static bool has_room_for_overlap(const unipool_pool_state *pool, size_t size) {
+static bool has_room_for_overlap(unipool_pool_state *pool, size_t size) {
+  unipool_peak_raise(&pool->patience.most_live,
+                     unipool_counters_live(&pool->counters, UNIPOOL_ALL_OWNERS) + size);
   uint64_t last = UNIPOOL_PEEK(pool->order.pending.last_added);
-  uint64_t room = UNIPOOL_PEEK(pool->heap.profile.peak) * UNIPOOL_ROOM_FOR_OVERLAP / 100;
-  return last && !pool->backing.on_the_host && pool->backing.on_card + size <= room &&
-         unipool_now() - last < UNIPOOL_OVERLAP_REMEMBERED;
+  if (!last || pool->backing.on_the_host || unipool_now() - last > UNIPOOL_OVERLAP_REMEMBERED)
+    return false;
+  uint64_t held = pool->backing.on_card;
+  uint64_t most = held + pool->supply.card_free;
+  if (pool->settings.limit) most = unipool_min(most, pool->settings.limit);
+  return held + size <=
+         unipool_min(pool->patience.most_live * UNIPOOL_ROOM_FOR_OVERLAP / 100, most / 2);
 }
 
 bool unipool_patience_try_fence(unipool_pool_state *pool, const unipool_lane *lane, size_t size,

@@ -36,6 +36,7 @@ typedef struct unipool_patience {
   unipool_allowance for_same_stream;
   _Atomic uint64_t allocations_at_last_wait;
   _Atomic uint64_t orphans_at_last_timeout;
+  _Atomic uint64_t most_live; /* at any miss since the last trim */
 } unipool_patience;
 
 /* hand_back.c. */

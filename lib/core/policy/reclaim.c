@@ -88,6 +88,7 @@ unipool_status unipool_reclaim_to_driver(unipool_pool_state *pool, uint64_t keep
     status = unipool_backing_trim(&pool->backing, keep);
     pool->supply.card_free = unipool_backing_room(&pool->backing);
     unipool_heap_forget_profile(&pool->heap);
+    pool->patience.most_live = 0;
   }
   pool->supply.given_back = pool->supply.owed_to_small = pool->supply.repayments = 0;
   unlock(pool);

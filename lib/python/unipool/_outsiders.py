@@ -10,6 +10,7 @@ import functools
 import gc
 import os
 import sys
+import time
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader
 
@@ -29,11 +30,11 @@ _ATTACHED = (
     *("cuda.bindings", "cuda.core"),
 )
 
-# Its calls keep the GIL, so that no thread forks while one of them holds the loader's lock.
-_core = ctypes.PyDLL(library._name, handle=library._handle)
-_core.unipool_adapter_examine_first_libraries.restype = ctypes.c_bool
-_core.unipool_adapter_examine_function.restype = ctypes.c_void_p
-_core.unipool_adapter_first_outsider.restype = ctypes.c_char_p
+library.unipool_adapter_examine_first_libraries.restype = ctypes.c_bool
+library.unipool_adapter_examine_function.restype = ctypes.c_void_p
+library.unipool_adapter_first_outsider.restype = ctypes.c_char_p
+
+_examining: list[None] = []
 
 
 def _introduce_packages() -> None:
@@ -44,31 +45,47 @@ def _introduce_packages() -> None:
 
 
 @functools.cache
-def _note_outsider(cause: bytes) -> None:
+def _serve(outsider: bytes) -> None:
     """The core's own wait held the GIL, which a stream's callback may have been waiting for."""
     library.unipool_adapter_expect_outsiders()
     if logger := getattr(sys.modules.get("logging"), "getLogger", None):  # or nobody listens
-        logger("unipool").info("cache=auto is 3%%, since %s is not routed", os.fsdecode(cause))
+        logger("unipool").info("cache=auto is 3%%, since %s is not routed", os.fsdecode(outsider))
 
 
-def _examine_new_libraries(*_: object) -> None:
+def _serve_any_outsider() -> None:
+    if outsider := library.unipool_adapter_first_outsider():
+        _serve(outsider)
+
+
+def _examine_new_libraries(_: object = None) -> None:
     """This catches a library that was linked without the C runtime's start files."""
-    _core.unipool_adapter_examine_new_libraries()
-    if cause := _core.unipool_adapter_first_outsider():
-        _note_outsider(cause)
+    _examining.append(None)
+    try:
+        library.unipool_adapter_examine_new_libraries()
+    finally:
+        _examining.pop()
+    _serve_any_outsider()
+
+
+def _await_examinations() -> None:
+    """A child forked during one would find the loader's list locked for good. A lock of ours
+    would deadlock with a thread that opens libraries while it walks that list."""
+    deadline = time.monotonic() + 1
+    while _examining and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def _examine_function(function: Any) -> None:
     name = function.__dict__.get("__name__")
     if isinstance(name, str) and name.startswith("cu"):
         address = ctypes.c_void_p.from_address(ctypes.addressof(function))
-        address.value = _core.unipool_adapter_examine_function(name.encode(), address)
-        _examine_new_libraries()
+        address.value = library.unipool_adapter_examine_function(name.encode(), address)
+        _serve_any_outsider()
 
 
 def _examine_earlier_functions() -> None:
     """Each ctypes library has a class of its own for its functions."""
-    kinds = {*ctypes._CFuncPtr.__subclasses__()} - {library._FuncPtr, _core._FuncPtr}  # type: ignore[attr-defined]
+    kinds = {*ctypes._CFuncPtr.__subclasses__()} - {library._FuncPtr}  # type: ignore[attr-defined]
     for found in gc.get_referrers(*(kind for kind in kinds if kind.__name__ == "_FuncPtr")):
         if type(found) in kinds:
             _examine_function(found)
@@ -80,7 +97,7 @@ def _follow(owner: type, method: str, then: Callable[[Any], None]) -> None:
     @functools.wraps(original)
     def followed(self: object, /, *arguments: Any, **keywords: Any) -> Any:
         # At the end, this module's names may be gone.
-        if is_finalizing() or self is library or self is _core:
+        if is_finalizing() or self is library:
             return original(self, *arguments, **keywords)
         _introduce_packages()
         result = original(self, *arguments, **keywords)
@@ -95,19 +112,24 @@ def _confirm_cupy() -> None:
     if runtime := sys.modules.get(f"{_CUPYS_RUNTIME}.cuda.api.runtime"):
         with suppress(RuntimeError):
             runtime.getDeviceCount()
-        _core.unipool_adapter_confirm_retried(b"CuPy's runtime, which started first,")
+        library.unipool_adapter_confirm_retried(b"CuPy's runtime, which started first,")
 
 
 @functools.cache
-def watch() -> None:
-    """Call it after the named libraries have been routed."""
-    loads = ctypes.PyDLL(os.path.join(PACKAGE, "libunipool_loads.so"), os.RTLD_GLOBAL)
+def _start() -> None:
+    loads = ctypes.CDLL(os.path.join(PACKAGE, "libunipool_loads.so"), os.RTLD_GLOBAL)
+    os.register_at_fork(before=_await_examinations)
     _introduce_packages()
-    if _core.unipool_adapter_examine_first_libraries() and _route.is_on():
+    if library.unipool_adapter_examine_first_libraries() and _route.is_on():
         _confirm_cupy()
     _follow(ExtensionFileLoader, "create_module", _examine_new_libraries)
     _follow(ctypes.CDLL, "__init__", _examine_new_libraries)
     _follow(ctypes.CDLL, "__getitem__", _examine_function)
-    loads.unipool_listen_to_loads(_core.unipool_adapter_examine_while_loading)
+    loads.unipool_listen_to_loads(library.unipool_adapter_examine_while_loading)
     _examine_earlier_functions()
+
+
+def watch() -> None:
+    """Call it after the named libraries have been routed."""
+    _start()
     _examine_new_libraries()

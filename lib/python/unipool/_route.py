@@ -83,7 +83,7 @@ def is_module(word: str) -> bool:
 
 
 @functools.cache
-def introduce(place: str, retried: bool = False) -> None:
+def introduce(place: str, retried: bool) -> None:
     """The libraries there are no outsiders."""
     library.unipool_adapter_know_libraries(os.fsencode(place), retried)
 
@@ -121,7 +121,7 @@ def route_libraries(option: str, excluded: set[str]) -> None:
     for word in named(option):
         if places := _places_of(word):
             for place in places:
-                introduce(place)
+                introduce(place, retried=True)  # for what its import does not load
             _imports.when_imported(word, functools.partial(_route_module, owner_of(word), word))
         else:
             route(owner_of(word), [word])
