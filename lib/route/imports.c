@@ -2,12 +2,15 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include "lib/core/base/clock.h"
 
 /* A call, a function's address taken in code, and one stored in a table. */
 #if defined(__x86_64__)
@@ -41,15 +44,50 @@ static int visit(struct dl_phdr_info *info, size_t size, void *argument) {
   return 1;
 }
 
+/* A child that is forked during a walk finds the loader's list locked for good, so each waits for
+ * the other. The waits have a limit, since a walk may be held up by one that needs the forker. */
+static atomic_int walks;
+static atomic_int forks;
+
+static void await_none(const atomic_int *under_way) {
+  uint64_t start = unipool_now();
+  while (*under_way && unipool_pause(start, start + UNIPOOL_SECOND)) {
+  }
+}
+
+static void before_fork(void) {
+  forks++;
+  await_none(&walks);
+}
+
+static void after_fork(void) { forks--; }
+static void in_child(void) { forks = walks = 0; }
+
+__attribute__((constructor)) static void keep_forks_from_walks(void) {
+  pthread_atfork(before_fork, after_fork, in_child);
+}
+
+static bool take_walk(walk *now) {
+  walks++;
+  if (forks) {
+    walks--;
+    await_none(&forks);
+    walks++;
+  }
+  bool found = dl_iterate_phdr(visit, now);
+  walks--;
+  return found;
+}
+
 int unipool_library_count(uint64_t *loads) {
   walk all = {.wanted = -1};
-  dl_iterate_phdr(visit, &all);
+  take_walk(&all);
   *loads = all.loads;
   return all.count;
 }
 
 bool unipool_library_at(unipool_library *library, int position) {
-  return dl_iterate_phdr(visit, &(walk){.wanted = position, .found = library});
+  return take_walk(&(walk){.wanted = position, .found = library});
 }
 
 static bool has_stem(const char *file, const char *stem) {

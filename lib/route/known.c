@@ -13,9 +13,11 @@ typedef struct entry {
 /* It only grows, and has no lock for a thread inside the loader to wait for. */
 static _Atomic(entry *) newest;
 
+_Thread_local bool unipool_loading_named;
+
 void unipool_known_settle(const char *name, unipool_treatment treatment) {
-  char *real = strchr(name, '/') ? realpath(name, NULL) : strdup(name);
-  if (!real) return;
+  char *real = strchr(name, '/') ? realpath(name, NULL) : NULL;
+  if (!real && !(real = strdup(name))) return;
   const entry *found = newest;
   while (found && (found->treatment != treatment || strcmp(found->name, real) != 0))
     found = found->next;

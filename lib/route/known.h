@@ -6,8 +6,12 @@
 
 typedef enum unipool_treatment {
   UNIPOOL_PASS_OVER, /* it is routed, or its adapter answers for it */
+  UNIPOOL_AWAIT,     /* it is to be routed, which counts only while unipool_loading_named is set */
   UNIPOOL_RETRY
 } unipool_treatment;
+
+/* Set while this thread loads a library in order to route it. */
+extern _Thread_local bool unipool_loading_named;
 
 void unipool_known_settle(const char *name, unipool_treatment treatment);
 

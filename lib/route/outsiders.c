@@ -91,7 +91,8 @@ static bool rewrite(const unipool_library *library, unipool_caller *caller) {
 static bool is_served(const unipool_library *library, const char *real, bool was_in_use) {
   unipool_caller *retried = &unipool_callers[UNIPOOL_RETRIED];
   if (begins_with_any(real, PASSED_OVER " " UNIPOOL_RUNTIME) ||
-      unipool_known_as(library, real, UNIPOOL_PASS_OVER))
+      unipool_known_as(library, real, UNIPOOL_PASS_OVER) ||
+      (unipool_loading_named && unipool_known_as(library, real, UNIPOOL_AWAIT)))
     return true;
   /* Many packages bring cffi, and few of them for CUDA. */
   if (begins_with_any(real, "_cffi_backend")) return rewrite(library, retried);
@@ -132,7 +133,8 @@ static void examine_unseen(bool were_in_use) {
     route_if_runtime(library);
   for (int at = first; at < count && unipool_library_at(library, at); at++)
     examine(library, were_in_use);
-  unipool_peak_raise(&loads_seen, loads);
+  /* An awaited one is examined again, in case it does not get routed. */
+  if (!unipool_loading_named) unipool_peak_raise(&loads_seen, loads);
   free(library);
 }
 

@@ -78,11 +78,10 @@ unipool_status unipool_adapter_route_load(const char *library) {
   } else {
     snprintf(file, sizeof file, "%s%s.so", strncmp(library, "lib", 3) ? "lib" : "", library);
   }
-  /* This puts its examination off, by when it has been routed. */
-  bool held = unipool_holding_loader;
-  unipool_holding_loader = true;
+  unipool_known_settle(library, UNIPOOL_AWAIT);
+  unipool_loading_named = true;
   void *loaded = dlopen(file, RTLD_LAZY);
-  unipool_holding_loader = held;
+  unipool_loading_named = false;
   if (loaded) return UNIPOOL_OK;
   return unipool_fail(UNIPOOL_INVALID_ARGUMENT,
                       "cannot route %s, which is not loaded and does not load: %s", library,

@@ -191,6 +191,22 @@ def test_a_library_in_a_refused_route_is_served(tmp_path, installed_before):
     assert CDLL(path).work() == 0
 
 
+def test_what_a_named_library_brings_with_it_is_served(tmp_path):
+    brought = build_library(tmp_path / "libhelper.so", LOOKS_UP_DRIVER)
+    named = build_library(tmp_path / "libsolver.so", RUNTIME, "-Wl,--no-as-needed", brought)
+    unipool.install()
+    fill_the_cache()
+    _core.check(_core.library.unipool_route(bytes(named)))
+    assert cache_is_small()
+
+
+def test_a_named_library_whose_file_is_gone_leaves_the_cache_its_room(tmp_path):
+    CDLL(path := build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER))
+    os.remove(path)
+    unipool.install(route="solver")
+    assert not cache_is_small()
+
+
 def test_a_later_library_with_a_routed_ones_name_is_served(tmp_path):
     CDLL(build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER))
     unipool.install(route="solver")
@@ -365,7 +381,7 @@ def test_a_named_library_leaves_the_cache_its_room(tmp_path, installed_before):
     path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
     if installed_before:
         unipool.install()
-    unipool.install(route=path)
+    unipool.install(route=[path, build_library(tmp_path / "libother.so", LOOKS_UP_DRIVER)])
     fill_the_cache()
     assert CDLL(path).work() == 0
     assert not cache_is_small()

@@ -10,7 +10,6 @@ import functools
 import gc
 import os
 import sys
-import time
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader
 
@@ -33,8 +32,6 @@ _ATTACHED = (
 library.unipool_adapter_examine_first_libraries.restype = ctypes.c_bool
 library.unipool_adapter_examine_function.restype = ctypes.c_void_p
 library.unipool_adapter_first_outsider.restype = ctypes.c_char_p
-
-_examining: list[None] = []
 
 
 def _introduce_packages() -> None:
@@ -59,20 +56,8 @@ def _serve_any_outsider() -> None:
 
 def _examine_new_libraries(_: object = None) -> None:
     """This catches a library that was linked without the C runtime's start files."""
-    _examining.append(None)
-    try:
-        library.unipool_adapter_examine_new_libraries()
-    finally:
-        _examining.pop()
+    library.unipool_adapter_examine_new_libraries()
     _serve_any_outsider()
-
-
-def _await_examinations() -> None:
-    """A child forked during one would find the loader's list locked for good. A lock of ours
-    would deadlock with a thread that opens libraries while it walks that list."""
-    deadline = time.monotonic() + 1
-    while _examining and time.monotonic() < deadline:
-        time.sleep(0.001)
 
 
 def _examine_function(function: Any) -> None:
@@ -118,7 +103,6 @@ def _confirm_cupy() -> None:
 @functools.cache
 def _start() -> None:
     loads = ctypes.CDLL(os.path.join(PACKAGE, "libunipool_loads.so"), os.RTLD_GLOBAL)
-    os.register_at_fork(before=_await_examinations)
     _introduce_packages()
     if library.unipool_adapter_examine_first_libraries() and _route.is_on():
         _confirm_cupy()
