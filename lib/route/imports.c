@@ -48,6 +48,7 @@ static int visit(struct dl_phdr_info *info, size_t size, void *argument) {
  * the other. The waits have a limit, since a walk may be held up by one that needs the forker. */
 static atomic_int walks;
 static atomic_int forks;
+static _Thread_local bool is_forking; /* another library's fork handler may load one */
 
 static void await_none(const atomic_int *under_way) {
   uint64_t start = unipool_now();
@@ -56,12 +57,20 @@ static void await_none(const atomic_int *under_way) {
 }
 
 static void before_fork(void) {
+  is_forking = true;
   forks++;
   await_none(&walks);
 }
 
-static void after_fork(void) { forks--; }
-static void in_child(void) { forks = walks = 0; }
+static void after_fork(void) {
+  is_forking = false;
+  forks--;
+}
+
+static void in_child(void) {
+  is_forking = false;
+  forks = walks = 0;
+}
 
 __attribute__((constructor)) static void keep_forks_from_walks(void) {
   pthread_atfork(before_fork, after_fork, in_child);
@@ -69,7 +78,7 @@ __attribute__((constructor)) static void keep_forks_from_walks(void) {
 
 static bool take_walk(walk *now) {
   walks++;
-  if (forks) {
+  if (forks && !is_forking) {
     walks--;
     await_none(&forks);
     walks++;

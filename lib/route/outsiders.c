@@ -20,11 +20,22 @@
 /* There is no lock, since a thread that holds the loader's would wait for it. Two threads may
  * examine one library, which does no harm. */
 static _Atomic uint64_t loads_seen;
+static _Thread_local uint64_t loads_seen_while_naming;
 static _Atomic(const char *) first_outsider;
 static _Atomic uint64_t handing_back_until;
 static atomic_bool routing_is_on;
 static atomic_bool routes_runtime;
 static atomic_bool runtime_may_have_started;
+
+/* Another thread may have been walking the loader's list at a fork, which locks the child's for
+ * good. The child can still open what is loaded. A new load shows that the list is free. */
+static atomic_bool list_may_be_locked;
+
+static void in_child(void) { list_may_be_locked = true; }
+
+__attribute__((constructor)) static void follow_forks(void) {
+  pthread_atfork(NULL, NULL, in_child);
+}
 
 void unipool_adapter_know_libraries(const char *name, bool retried) {
   unipool_known_settle(name, retried ? UNIPOOL_RETRY : UNIPOOL_PASS_OVER);
@@ -124,9 +135,10 @@ static void examine_unseen(bool were_in_use) {
   /* The thread that loads may have a small stack. */
   unipool_library *library = unipool_forked ? NULL : malloc(sizeof *library);
   if (!library) return;
-  uint64_t seen = loads_seen;
+  uint64_t seen = unipool_max(loads_seen, unipool_loading_named ? loads_seen_while_naming : 0);
   uint64_t loads;
   int count = unipool_library_count(&loads);
+  list_may_be_locked = false;
   int first = (int)unipool_excess((uint64_t)count, loads - seen);
   /* A runtime may be listed after its users. */
   for (int at = first; at < count && unipool_library_at(library, at); at++)
@@ -134,7 +146,11 @@ static void examine_unseen(bool were_in_use) {
   for (int at = first; at < count && unipool_library_at(library, at); at++)
     examine(library, were_in_use);
   /* An awaited one is examined again, in case it does not get routed. */
-  if (!unipool_loading_named) unipool_peak_raise(&loads_seen, loads);
+  if (unipool_loading_named) {
+    loads_seen_while_naming = loads;
+  } else {
+    unipool_peak_raise(&loads_seen, loads);
+  }
   free(library);
 }
 
@@ -146,7 +162,9 @@ bool unipool_adapter_examine_first_libraries(void) {
   return started;
 }
 
-void unipool_adapter_examine_new_libraries(void) { examine_unseen(false); }
+void unipool_adapter_examine_new_libraries(void) {
+  if (!list_may_be_locked) examine_unseen(false);
+}
 
 /* A look at the driver's exports can run its constructors, which would bring us here again. */
 void unipool_adapter_examine_while_loading(void) {

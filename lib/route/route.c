@@ -67,6 +67,10 @@ unipool_status unipool_adapter_route(const char *library, const char *name,
                       library);
 }
 
+void unipool_adapter_route_await(const char *library) {
+  unipool_known_settle(library, UNIPOOL_AWAIT);
+}
+
 unipool_status unipool_adapter_route_load(const char *library) {
   if (!library || !*library)
     return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "the name of the library to route is empty");
@@ -78,7 +82,7 @@ unipool_status unipool_adapter_route_load(const char *library) {
   } else {
     snprintf(file, sizeof file, "%s%s.so", strncmp(library, "lib", 3) ? "lib" : "", library);
   }
-  unipool_known_settle(library, UNIPOOL_AWAIT);
+  unipool_adapter_route_await(library);
   unipool_loading_named = true;
   void *loaded = dlopen(file, RTLD_LAZY);
   unipool_loading_named = false;

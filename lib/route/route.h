@@ -24,6 +24,9 @@ typedef enum unipool_route_kind {
 UNIPOOL_API unipool_status unipool_adapter_route(const char *library, const char *name,
                                                  unipool_route_kind kind);
 
+/* Says that `library` is about to be routed, since loading another named one may bring it. */
+UNIPOOL_API void unipool_adapter_route_await(const char *library);
+
 /* Loads `library` as unipool_route would, and routes nothing. */
 UNIPOOL_API unipool_status unipool_adapter_route_load(const char *library);
 

@@ -3,9 +3,12 @@
 import importlib
 import logging
 import os
+import resource
+import shutil
 import sys
 import sysconfig
 import time
+from contextlib import nullcontext
 from ctypes import CDLL, CFUNCTYPE, byref, c_int, c_size_t, c_void_p
 from types import ModuleType
 
@@ -171,6 +174,51 @@ print(ctypes.CDLL("libc.so.6").abs(-1))"""
     assert output(program(source)) == "1\n"
 
 
+@pytest.mark.parametrize("install", ["", "import unipool; unipool.install()"])
+def test_ctypes_works_in_a_child_that_was_forked_during_a_walk(install):
+    source = f"""import ctypes, os, signal, threading
+{install}
+inside, forked, libc = threading.Event(), threading.Event(), ctypes.CDLL(None)
+callback = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: inside.set() or forked.wait())
+threading.Thread(target=libc.dl_iterate_phdr, args=(callback, None)).start()
+inside.wait()
+if not os.fork():
+    signal.alarm(20)
+    os._exit(ctypes.CDLL("libc.so.6").abs(0))
+forked.set()
+print(os.wait()[1])"""
+    assert output(program(source)) == "0\n"
+
+
+def test_a_forked_child_serves_a_library_without_start_files(tmp_path):
+    path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER, "-nostartfiles")
+    source = f"""import ctypes, os, unipool; unipool.install()
+if not os.fork():
+    unipool.stats(), ctypes.CDLL("{path}"), print(unipool.stats().cache_limit, flush=True)
+    os._exit(0)
+os.wait()"""
+    assert output(program(source)) == f"{CARD * 3 // 100}\n"
+
+
+def test_a_load_in_a_fork_handler_does_not_wait_for_its_own_fork(tmp_path):
+    """The host replaces the C library's sleep, and counts the calls."""
+    plain = build_library(tmp_path / "libplain.so", "int plain;")
+    source = f"""#include <dlfcn.h>
+        #include <pthread.h>
+        int sleeps;
+        int nanosleep(const struct timespec *time, struct timespec *left) {{ return sleeps++, 0; }}
+        static void load(void) {{ dlopen("{plain}", RTLD_NOW); }}
+        __attribute__((constructor)) static void start(void) {{ pthread_atfork(0, 0, load); }}"""
+    host = build_library(tmp_path / "libhost.so", source, "-pthread")
+    source = f"""import ctypes, os, unipool; unipool.install()
+sleeps = ctypes.c_int.in_dll(ctypes.CDLL("{host}"), "sleeps")
+before = sleeps.value
+if not os.fork():
+    os._exit(sleeps.value > before)
+print(os.wait()[1])"""
+    assert output(program(source, LD_PRELOAD=str(host))) == "0\n"
+
+
 def test_a_library_that_an_empty_entry_of_the_search_path_finds_is_seen(tmp_path):
     build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
     source = f"""import ctypes, os, unipool; unipool.install(); os.chdir('{tmp_path}')
@@ -198,6 +246,42 @@ def test_what_a_named_library_brings_with_it_is_served(tmp_path):
     fill_the_cache()
     _core.check(_core.library.unipool_route(bytes(named)))
     assert cache_is_small()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_named_library_may_bring_another_named_one(tmp_path, order):
+    brought = build_library(tmp_path / "libhelper.so", LOOKS_UP_DRIVER)
+    named = build_library(tmp_path / "libsolver.so", RUNTIME, "-Wl,--no-as-needed", brought)
+    unipool.install()
+    unipool.install(route=[named, brought][::order])
+    assert not cache_is_small()
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_the_runtime_follows_the_options_in_force(tmp_path, refused):
+    runtime = build_library(tmp_path / "libcudart.so.99", RUNTIME)
+    named = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER, "-Wl,--no-as-needed", runtime)
+    unipool.install()
+    with pytest.raises(ValueError) if refused else nullcontext():
+        unipool.install(route="typo" if refused else named, exclude="cudart")
+    use_device()
+    assert CDLL(runtime).cudaMalloc(byref(c_void_p()), c_size_t(MiB)) == 0
+    assert ("cudart" in unipool.stats().frameworks) == refused
+
+
+def test_what_a_named_library_brings_is_not_read_again_for_each_of_the_rest(tmp_path):
+    def faults_with(count):
+        """Each reading maps the file afresh."""
+        (folder := tmp_path / str(count)).mkdir()
+        brought = [shutil.copy(plain, folder / f"libplain{each}.so") for each in range(count)]
+        named = build_library(folder / "libsolver.so", RUNTIME, "-Wl,--no-as-needed", *brought)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        unipool.install(route=named)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    plain = build_library(tmp_path / "libplain.so", "int plain;")
+    unipool.install()
+    assert faults_with(80) < 6 * faults_with(20)
 
 
 def test_a_named_library_whose_file_is_gone_leaves_the_cache_its_room(tmp_path):

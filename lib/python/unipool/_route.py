@@ -13,6 +13,8 @@ from ._supported import MODULES
 
 GENERAL, FRAMEWORK, CAPPED_FRAMEWORK = range(3)
 RUNTIME, BINDINGS = LIBRARIES = ("cudart", "cuda.bindings")
+# A PyTorch that is excluded allocates through the shared runtime, and is to be left alone.
+_SPARE_THE_RUNTIME = {RUNTIME, "torch"}
 TOO_LATE = "it started before unipool.install()"
 _ON = {"auto", "default", "on", "yes", "true", "1", *MODULES, *LIBRARIES}
 
@@ -89,8 +91,11 @@ def introduce(place: str, retried: bool) -> None:
 
 
 def load_named(option: str) -> None:
-    for word in named(option):
-        if not is_module(word) and library.unipool_adapter_route_load(os.fsencode(word)):
+    files = [os.fsencode(word) for word in named(option) if not is_module(word)]
+    for file in files:
+        library.unipool_adapter_route_await(file)
+    for file in files:
+        if library.unipool_adapter_route_load(file):
             raise ValueError(f"UNIPOOL_ROUTE (option route): {last_error()}")
 
 
@@ -98,11 +103,14 @@ def _route_module(name: str, module: str) -> None:
     route(name, files_of(module) or [module])
 
 
+def prepare_for_loads(excluded: set[str]) -> None:
+    """Tells the core what it may rewrite in the libraries that are loaded from now on."""
+    library.unipool_adapter_route_later_libraries(is_on(), not excluded & _SPARE_THE_RUNTIME)
+
+
 def route_runtime(excluded: set[str]) -> None:
-    """A PyTorch that is excluded allocates through the shared runtime, and is to be left alone."""
-    reasons = excluded & {RUNTIME, "torch"}
-    library.unipool_adapter_route_later_libraries(is_on(), not reasons)
-    if reasons:
+    prepare_for_loads(excluded)
+    if reasons := excluded & _SPARE_THE_RUNTIME:
         obstacles[RUNTIME] = f"UNIPOOL_EXCLUDE names {min(reasons)}"
     else:
         route(RUNTIME, ["libcudart"])
