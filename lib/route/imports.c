@@ -24,6 +24,7 @@
 #endif
 
 _Thread_local bool unipool_holding_loader;
+_Thread_local bool unipool_forking;
 
 typedef struct walk {
   int wanted;
@@ -48,7 +49,9 @@ static int visit(struct dl_phdr_info *info, size_t size, void *argument) {
  * the other. The waits have a limit, since a walk may be held up by one that needs the forker. */
 static atomic_int walks;
 static atomic_int forks;
-static _Thread_local bool is_forking; /* another library's fork handler may load one */
+
+/* Keeps one thread from sealing a page that another is about to write. */
+static pthread_mutex_t page_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void await_none(const atomic_int *under_way) {
   uint64_t start = unipool_now();
@@ -57,28 +60,30 @@ static void await_none(const atomic_int *under_way) {
 }
 
 static void before_fork(void) {
-  is_forking = true;
+  unipool_forking = true;
   forks++;
   await_none(&walks);
+  pthread_mutex_lock(&page_lock);
 }
 
 static void after_fork(void) {
-  is_forking = false;
+  pthread_mutex_unlock(&page_lock);
+  unipool_forking = false;
   forks--;
 }
 
 static void in_child(void) {
-  is_forking = false;
+  after_fork();
   forks = walks = 0;
 }
 
-__attribute__((constructor)) static void keep_forks_from_walks(void) {
+__attribute__((constructor)) static void survive_forks(void) {
   pthread_atfork(before_fork, after_fork, in_child);
 }
 
 static bool take_walk(walk *now) {
   walks++;
-  if (forks && !is_forking) {
+  if (forks) {
     walks--;
     await_none(&forks);
     walks++;
@@ -151,15 +156,7 @@ bool unipool_library_holds(const unipool_library *library, const void *address) 
   return loaded_at(library, (uintptr_t)address);
 }
 
-/* Keeps one thread from sealing a page that another is about to write. */
-static pthread_mutex_t page_lock = PTHREAD_MUTEX_INITIALIZER;
-static void lock_pages(void) { pthread_mutex_lock(&page_lock); }
-static void unlock_pages(void) { pthread_mutex_unlock(&page_lock); }
-static void survive_forks(void) { pthread_atfork(lock_pages, unlock_pages, unlock_pages); }
-
 static bool store(const unipool_library *library, uintptr_t slot, void *function) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, survive_forks);
   const ElfW(Phdr) *data = loaded_at(library, slot);
   if (!data || !(data->p_flags & PF_W) || slot % sizeof function) return false;
   /* The loader has sealed the pages of this segment, except a last one that it only begins. */
@@ -169,11 +166,11 @@ static bool store(const unipool_library *library, uintptr_t slot, void *function
   uintptr_t start = relro ? library->base + relro->p_vaddr : 0;
   bool sealed = relro && page >= (start & -size) && page < ((start + relro->p_memsz) & -size);
 
-  lock_pages();
+  pthread_mutex_lock(&page_lock);
   bool writable = !sealed || !mprotect((void *)page, size, PROT_READ | PROT_WRITE);
   if (writable) __atomic_store_n((void **)slot, function, __ATOMIC_RELEASE);
   if (sealed) mprotect((void *)page, size, PROT_READ);
-  unlock_pages();
+  pthread_mutex_unlock(&page_lock);
   return writable;
 }
 

@@ -17,6 +17,9 @@ typedef struct unipool_library {
 /* Set while this thread is inside the loader. All libraries are then relocated, and stay. */
 extern _Thread_local bool unipool_holding_loader;
 
+/* Set while this thread is in a fork, and so holds the locks that a rewrite needs. */
+extern _Thread_local bool unipool_forking;
+
 /* How many libraries are loaded. They are listed oldest first, and `loads` only ever grows. */
 int unipool_library_count(uint64_t *loads);
 

@@ -166,9 +166,10 @@ void unipool_adapter_examine_new_libraries(void) {
   if (!list_may_be_locked) examine_unseen(false);
 }
 
-/* A look at the driver's exports can run its constructors, which would bring us here again. */
+/* A look at the driver's exports can run its constructors, which would bring us here again.
+ * What a fork handler loads is left to the next look. */
 void unipool_adapter_examine_while_loading(void) {
-  if (unipool_holding_loader) return;
+  if (unipool_holding_loader || unipool_forking) return;
   int cancellation; /* a thread that ended here would keep the loader's lock */
   pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
   unipool_holding_loader = true;

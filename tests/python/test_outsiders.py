@@ -190,7 +190,7 @@ print(os.wait()[1])"""
     assert output(program(source)) == "0\n"
 
 
-def test_a_forked_child_serves_a_library_without_start_files(tmp_path):
+def test_a_forked_child_that_has_loaded_the_driver_serves_a_library_without_start_files(tmp_path):
     path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER, "-nostartfiles")
     source = f"""import ctypes, os, unipool; unipool.install()
 if not os.fork():
@@ -200,17 +200,20 @@ os.wait()"""
     assert output(program(source)) == f"{CARD * 3 // 100}\n"
 
 
-def test_a_load_in_a_fork_handler_does_not_wait_for_its_own_fork(tmp_path):
+@pytest.mark.parametrize("name", ["libplain.so", "libnccl.so.2", "libcudart.so.99"])
+def test_a_load_in_a_fork_handler_does_not_wait_for_its_own_fork(tmp_path, name):
     """The host replaces the C library's sleep, and counts the calls."""
-    plain = build_library(tmp_path / "libplain.so", "int plain;")
+    path = build_library(tmp_path / name, RUNTIME)
+    rewritten = build_library(tmp_path / "libcufft.so.12", RUNTIME)
     source = f"""#include <dlfcn.h>
         #include <pthread.h>
+        #include <unistd.h>
         int sleeps;
         int nanosleep(const struct timespec *time, struct timespec *left) {{ return sleeps++, 0; }}
-        static void load(void) {{ dlopen("{plain}", RTLD_NOW); }}
+        static void load(void) {{ alarm(20), dlopen("{path}", RTLD_NOW); }}
         __attribute__((constructor)) static void start(void) {{ pthread_atfork(0, 0, load); }}"""
     host = build_library(tmp_path / "libhost.so", source, "-pthread")
-    source = f"""import ctypes, os, unipool; unipool.install()
+    source = f"""import ctypes, os, unipool; unipool.install(); ctypes.CDLL("{rewritten}")
 sleeps = ctypes.c_int.in_dll(ctypes.CDLL("{host}"), "sleeps")
 before = sleeps.value
 if not os.fork():
@@ -267,6 +270,18 @@ def test_the_runtime_follows_the_options_in_force(tmp_path, refused):
     use_device()
     assert CDLL(runtime).cudaMalloc(byref(c_void_p()), c_size_t(MiB)) == 0
     assert ("cudart" in unipool.stats().frameworks) == refused
+
+
+@pytest.mark.parametrize("options", [{"route": "off"}, {"exclude": "cudart"}])
+def test_a_refused_install_does_not_route_the_runtime(tmp_path, options):
+    runtime = build_library(tmp_path / "libcudart.so.99", RUNTIME)
+    named = build_library(tmp_path / "libsolver.so", "int plain;", "-Wl,--no-as-needed", runtime)
+    unipool.install(**options)
+    with pytest.raises(ValueError, match="typo"):
+        unipool.install(route=[named, "typo"], exclude="none")
+    use_device()
+    assert CDLL(runtime).cudaMalloc(byref(c_void_p()), c_size_t(MiB)) == 0
+    assert "cudart" not in unipool.stats().frameworks
 
 
 def test_what_a_named_library_brings_is_not_read_again_for_each_of_the_rest(tmp_path):

@@ -23,6 +23,7 @@ library.unipool_adapter_route_is_on.restype = ctypes.c_bool
 
 obstacles: dict[str, str | None] = {}
 """For each name whose routing was tried, why it is not routed, or None."""
+_allowed = [False, False]
 
 
 def is_on() -> bool:
@@ -90,27 +91,34 @@ def introduce(place: str, retried: bool) -> None:
     library.unipool_adapter_know_libraries(os.fsencode(place), retried)
 
 
-def load_named(option: str) -> None:
+def _allow(routing: bool, runtime: bool) -> None:
+    """Tells the core what it may rewrite in the libraries that are loaded from now on."""
+    _allowed[:] = routing, runtime
+    library.unipool_adapter_route_later_libraries(routing, runtime)
+
+
+def load_named(option: str, excluded: set[str]) -> None:
+    """The options may yet be refused, so these loads obey both them and the ones before."""
     files = [os.fsencode(word) for word in named(option) if not is_module(word)]
     for file in files:
         library.unipool_adapter_route_await(file)
-    for file in files:
-        if library.unipool_adapter_route_load(file):
+    routing, runtime = _allowed
+    _allow(routing, runtime and not excluded & _SPARE_THE_RUNTIME)
+    try:
+        if any(map(library.unipool_adapter_route_load, files)):
             raise ValueError(f"UNIPOOL_ROUTE (option route): {last_error()}")
+    finally:
+        _allow(routing, runtime)
 
 
 def _route_module(name: str, module: str) -> None:
     route(name, files_of(module) or [module])
 
 
-def prepare_for_loads(excluded: set[str]) -> None:
-    """Tells the core what it may rewrite in the libraries that are loaded from now on."""
-    library.unipool_adapter_route_later_libraries(is_on(), not excluded & _SPARE_THE_RUNTIME)
-
-
 def route_runtime(excluded: set[str]) -> None:
-    prepare_for_loads(excluded)
-    if reasons := excluded & _SPARE_THE_RUNTIME:
+    reasons = excluded & _SPARE_THE_RUNTIME
+    _allow(is_on(), not reasons)
+    if reasons:
         obstacles[RUNTIME] = f"UNIPOOL_EXCLUDE names {min(reasons)}"
     else:
         route(RUNTIME, ["libcudart"])
