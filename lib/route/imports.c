@@ -49,6 +49,7 @@ static int visit(struct dl_phdr_info *info, size_t size, void *argument) {
  * the other. The waits have a limit, since a walk may be held up by one that needs the forker. */
 static atomic_int walks;
 static atomic_int forks;
+static atomic_bool list_may_be_locked;
 
 /* Keeps one thread from sealing a page that another is about to write. */
 static pthread_mutex_t page_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -75,6 +76,7 @@ static void after_fork(void) {
 static void in_child(void) {
   after_fork();
   forks = walks = 0;
+  list_may_be_locked = true;
 }
 
 __attribute__((constructor)) static void survive_forks(void) {
@@ -93,9 +95,12 @@ static bool take_walk(walk *now) {
   return found;
 }
 
+bool unipool_library_list_may_be_locked(void) { return list_may_be_locked; }
+
 int unipool_library_count(uint64_t *loads) {
   walk all = {.wanted = -1};
   take_walk(&all);
+  list_may_be_locked = false;
   *loads = all.loads;
   return all.count;
 }

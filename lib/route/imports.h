@@ -20,6 +20,10 @@ extern _Thread_local bool unipool_holding_loader;
 /* Set while this thread is in a fork, and so holds the locks that a rewrite needs. */
 extern _Thread_local bool unipool_forking;
 
+/* Other code may have been walking the loader's list at a fork, which locks the child's for good,
+ * though it can still open what is loaded. So this is true in a child until it has counted them. */
+bool unipool_library_list_may_be_locked(void);
+
 /* How many libraries are loaded. They are listed oldest first, and `loads` only ever grows. */
 int unipool_library_count(uint64_t *loads);
 

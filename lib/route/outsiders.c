@@ -27,16 +27,6 @@ static atomic_bool routing_is_on;
 static atomic_bool routes_runtime;
 static atomic_bool runtime_may_have_started;
 
-/* Another thread may have been walking the loader's list at a fork, which locks the child's for
- * good. The child can still open what is loaded. A new load shows that the list is free. */
-static atomic_bool list_may_be_locked;
-
-static void in_child(void) { list_may_be_locked = true; }
-
-__attribute__((constructor)) static void follow_forks(void) {
-  pthread_atfork(NULL, NULL, in_child);
-}
-
 void unipool_adapter_know_libraries(const char *name, bool retried) {
   unipool_known_settle(name, retried ? UNIPOOL_RETRY : UNIPOOL_PASS_OVER);
 }
@@ -138,7 +128,6 @@ static void examine_unseen(bool were_in_use) {
   uint64_t seen = unipool_max(loads_seen, unipool_loading_named ? loads_seen_while_naming : 0);
   uint64_t loads;
   int count = unipool_library_count(&loads);
-  list_may_be_locked = false;
   int first = (int)unipool_excess((uint64_t)count, loads - seen);
   /* A runtime may be listed after its users. */
   for (int at = first; at < count && unipool_library_at(library, at); at++)
@@ -163,7 +152,7 @@ bool unipool_adapter_examine_first_libraries(void) {
 }
 
 void unipool_adapter_examine_new_libraries(void) {
-  if (!list_may_be_locked) examine_unseen(false);
+  if (!unipool_library_list_may_be_locked()) examine_unseen(false);
 }
 
 /* A look at the driver's exports can run its constructors, which would bring us here again.
