@@ -1,6 +1,7 @@
 """Examining libraries does not disturb the program that loads them."""
 
 import sys
+import threading
 import time
 from ctypes import CDLL, CFUNCTYPE, c_void_p
 from types import ModuleType
@@ -29,6 +30,20 @@ def test_constructors_run_in_their_own_order(tmp_path):
     top = link("libtop.so", link("libcufft.so.12"), link("libcudart.so.99"), link("libbase.so"))
     load = f"import ctypes; ctypes.CDLL('{top}')"
     assert output(program(f"import unipool; unipool.install(); {load}")) == output(program(load))
+
+
+def test_a_load_does_not_wait_for_ever_for_a_busy_device(tmp_path):
+    unipool.install()
+    fill_the_cache()
+    path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
+    opened = threading.Event()
+    hold = CFUNCTYPE(None, c_void_p)(lambda _: opened.wait(20))
+    driver("cuLaunchHostFunc", None, hold, None)
+    start = time.monotonic()
+    CDLL(path)
+    assert time.monotonic() - start < 15 and cache_is_small()
+    opened.set()
+    driver("cuCtxSynchronize")
 
 
 def test_a_load_outlasts_a_callback_that_needs_the_gil(tmp_path):
