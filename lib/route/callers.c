@@ -12,11 +12,11 @@ unipool_caller unipool_callers[UNIPOOL_RETRIED + 1];
 static atomic_int count;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-static void lock_callers(void) { pthread_mutex_lock(&lock); }
-static void unlock_callers(void) { pthread_mutex_unlock(&lock); }
+/* A fork does not hold the lock, since another handler may wait for a thread that is loading. */
+static void reset_lock(void) { pthread_mutex_init(&lock, NULL); }
 
 __attribute__((constructor)) static void survive_forks(void) {
-  pthread_atfork(lock_callers, unlock_callers, unlock_callers);
+  pthread_atfork(NULL, NULL, reset_lock);
 }
 
 unipool_caller *unipool_caller_find(const char *name) {
@@ -27,7 +27,7 @@ unipool_caller *unipool_caller_find(const char *name) {
 }
 
 static unipool_caller *find_or_add(const char *name) {
-  lock_callers();
+  pthread_mutex_lock(&lock);
   unipool_caller *caller = unipool_caller_find(name);
   if (!caller && count < UNIPOOL_MAX_CALLERS) {
     caller = &unipool_callers[count];
@@ -35,7 +35,7 @@ static unipool_caller *find_or_add(const char *name) {
     snprintf(caller->name, sizeof caller->name, "%s", name);
     count++;
   }
-  unlock_callers();
+  pthread_mutex_unlock(&lock);
   return caller;
 }
 

@@ -51,7 +51,8 @@ static atomic_int walks;
 static atomic_int forks;
 static atomic_bool list_may_be_locked;
 
-/* Keeps one thread from sealing a page that another is about to write. */
+/* Keeps one thread from sealing a page that another is about to write. A fork does not hold it,
+ * since another handler may wait for a thread that is loading. */
 static pthread_mutex_t page_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void await_none(const atomic_int *under_way) {
@@ -64,17 +65,16 @@ static void before_fork(void) {
   unipool_forking = true;
   forks++;
   await_none(&walks);
-  pthread_mutex_lock(&page_lock);
 }
 
 static void after_fork(void) {
-  pthread_mutex_unlock(&page_lock);
   unipool_forking = false;
   forks--;
 }
 
 static void in_child(void) {
-  after_fork();
+  pthread_mutex_init(&page_lock, NULL);
+  unipool_forking = false;
   forks = walks = 0;
   list_may_be_locked = true;
 }
@@ -92,6 +92,7 @@ static bool take_walk(walk *now) {
   }
   bool found = dl_iterate_phdr(visit, now);
   walks--;
+  list_may_be_locked = false;
   return found;
 }
 
@@ -100,7 +101,6 @@ bool unipool_library_list_may_be_locked(void) { return list_may_be_locked; }
 int unipool_library_count(uint64_t *loads) {
   walk all = {.wanted = -1};
   take_walk(&all);
-  list_may_be_locked = false;
   *loads = all.loads;
   return all.count;
 }

@@ -17,11 +17,11 @@ typedef struct unipool_library {
 /* Set while this thread is inside the loader. All libraries are then relocated, and stay. */
 extern _Thread_local bool unipool_holding_loader;
 
-/* Set while this thread is in a fork, and so holds the locks that a rewrite needs. */
+/* Set while this thread is in a fork, which its own walks would wait for. */
 extern _Thread_local bool unipool_forking;
 
 /* Other code may have been walking the loader's list at a fork, which locks the child's for good,
- * though it can still open what is loaded. So this is true in a child until it has counted them. */
+ * though it can still open what is loaded. So this is true in a child until a walk has ended. */
 bool unipool_library_list_may_be_locked(void);
 
 /* How many libraries are loaded. They are listed oldest first, and `loads` only ever grows. */

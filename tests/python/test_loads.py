@@ -1,5 +1,6 @@
 """Examining libraries does not disturb the program that loads them."""
 
+import os
 import sys
 import threading
 import time
@@ -130,6 +131,53 @@ if not os.fork():
     os._exit(sleeps.value > before)
 print(os.wait()[1])"""
     assert output(program(source, LD_PRELOAD=str(host))) == "0\n"
+
+
+@pytest.mark.parametrize("install", ["", "import unipool; unipool.install()"])
+@pytest.mark.parametrize("name", ["libcudnn.so.9", "libcudart.so.99"])
+def test_a_fork_may_wait_for_a_thread_that_is_loading(tmp_path, name, install):
+    """The host holds a mutex around its loads, and takes it before a fork."""
+    path = build_library(tmp_path / name, RUNTIME)
+    source = f"""#include <dlfcn.h>
+        #include <pthread.h>
+        static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+        _Atomic int loading, forking;
+        static void take(void) {{ forking = 1, pthread_mutex_lock(&mutex); }}
+        static void give(void) {{ pthread_mutex_unlock(&mutex); }}
+        __attribute__((constructor)) static void start(void) {{ pthread_atfork(take, give, give); }}
+        void load(void) {{
+          pthread_mutex_lock(&mutex), loading = 1;
+          while (!forking) {{}}
+          dlopen("{path}", RTLD_NOW), give();
+        }}"""
+    host = build_library(tmp_path / "libhost.so", source, "-pthread")
+    source = f"""import ctypes, os, signal, threading
+host = ctypes.CDLL("{host}")
+{install}
+signal.alarm(30)
+threading.Thread(target=host.load).start()
+while not ctypes.c_int.in_dll(host, "loading").value:
+    pass
+if not os.fork():
+    os._exit(0)
+print(os.wait()[1])"""
+    assert output(program(source)) == "0\n"
+
+
+def test_a_load_in_a_fork_handler_makes_no_driver_call(tmp_path):
+    path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
+    source = f"""#include <dlfcn.h>
+        #include <pthread.h>
+        static void load(void) {{ dlopen("{path}", RTLD_NOW); }}
+        __attribute__((constructor)) static void start(void) {{ pthread_atfork(0, 0, load); }}"""
+    unipool.install()
+    CDLL(build_library(tmp_path / "libhost.so", source, "-pthread"))
+    fill_the_cache()
+    calls = CDLL("libcuda.so.1").fake_cuda_calls
+    before = calls(None)
+    if not (child := os.fork()):
+        os._exit(calls(None) > before)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_lazy_modules_and_stubs_are_not_woken(tmp_path):

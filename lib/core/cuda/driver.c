@@ -28,7 +28,12 @@ static const struct {
     UNIPOOL_CALLS_11020(REQUIRED) UNIPOOL_CALLS_RENAMED(REQUIRED) UNIPOOL_CALLS_11030(FROM_11030)
         UNIPOOL_CALLS_12000(FROM_12000) UNIPOOL_CALLS_12040(FROM_12040)};
 
-static void mark_forked(void) { unipool_forked = true; }
+static void mark_forked(void) { unipool_forked = started; }
+
+/* A child runs its handlers oldest first, and a later one may lead into this library. */
+__attribute__((constructor)) static void watch_forks(void) {
+  pthread_atfork(NULL, NULL, mark_forked);
+}
 
 /* Symbols come from our own handle, because some libraries export cu* stubs of their own. */
 static unipool_status load_calls(void) {
@@ -73,7 +78,6 @@ static unipool_status start(void) {
                         name_of(result));
   }
   if (unipool_cuda.devices > UNIPOOL_MAX_DEVICES) unipool_cuda.devices = UNIPOOL_MAX_DEVICES;
-  if (pthread_atfork(NULL, NULL, mark_forked)) return unipool_fail_host_memory();
   started = true;
   return UNIPOOL_OK;
 }
