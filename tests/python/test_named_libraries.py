@@ -4,17 +4,22 @@ import importlib
 import os
 import resource
 import shutil
+import sys
 from contextlib import nullcontext
 from ctypes import CDLL, byref, c_size_t, c_void_p
 
 import pytest
 from helpers import (
     STAND_IN,
+    STAND_IN_DRIVER,
     MiB,
     build_library,
+    output,
+    program,
     use_device,
 )
 from outsider_helpers import (
+    LINKS_RUNTIME,
     LOOKS_UP_DRIVER,
     RUNTIME,
     WANTED,
@@ -40,6 +45,38 @@ def test_a_library_in_a_refused_route_is_served(tmp_path, installed_before):
     assert CDLL(path).work() == 0
 
 
+def test_a_library_in_a_refused_route_is_served_in_a_child_that_installs(tmp_path):
+    path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
+    source = f"""import contextlib, ctypes, os, unipool, unipool._stats
+from outsider_helpers import fill_the_cache
+unipool.install()
+ctypes.CDLL("libcuda.so.1")
+with contextlib.suppress(ValueError):
+    unipool.install(route=["{path}", "typo"])
+if not os.fork():
+    unipool.install()
+    fill_the_cache()
+    os._exit(ctypes.CDLL("{path}").work())
+print(os.wait()[1])"""
+    assert output(program(source, PYTHONPATH=os.pathsep.join(sys.path))) == "0\n"
+
+
+@pytest.mark.parametrize("earlier", [None, {}, {"exclude": "cudart"}])
+def test_a_named_library_whose_constructor_starts_cuda_is_served(tmp_path, earlier):
+    """Only a runtime that is routed as it loads comes before the constructor."""
+    runtime = build_library(tmp_path / "libcudart.so.99", RUNTIME)
+    source = f"""{LINKS_RUNTIME}
+        int cuInit(unsigned), start(void);
+        __attribute__((constructor)) static void begin(void) {{ cuInit(0), start(); }}"""
+    named = build_library(tmp_path / "libsolver.so", source, runtime, STAND_IN_DRIVER)
+    if earlier is not None:
+        unipool.install(**earlier)
+    unipool.install(route=named)
+    fill_the_cache()
+    assert CDLL(named).work() == 0
+    assert cache_is_small() == (earlier != {})
+
+
 def test_what_a_named_library_brings_with_it_is_served(tmp_path):
     brought = build_library(tmp_path / "libhelper.so", LOOKS_UP_DRIVER)
     named = build_library(tmp_path / "libsolver.so", RUNTIME, "-Wl,--no-as-needed", brought)
@@ -58,13 +95,14 @@ def test_a_named_library_may_bring_another_named_one(tmp_path, order):
     assert not cache_is_small()
 
 
+@pytest.mark.parametrize("sites", [False, True])
 @pytest.mark.parametrize("refused", [False, True])
-def test_the_runtime_follows_the_options_in_force(tmp_path, refused):
+def test_the_runtime_follows_the_options_in_force(tmp_path, refused, sites):
     runtime = build_library(tmp_path / "libcudart.so.99", RUNTIME)
     named = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER, "-Wl,--no-as-needed", runtime)
     unipool.install()
     with pytest.raises(ValueError) if refused else nullcontext():
-        unipool.install(route="typo" if refused else named, exclude="cudart")
+        unipool.install(route="typo" if refused else named, exclude="cudart", sites=sites)
     use_device()
     assert CDLL(runtime).cudaMalloc(byref(c_void_p()), c_size_t(MiB)) == 0
     assert ("cudart" in unipool.stats().frameworks) == refused
@@ -138,12 +176,14 @@ def test_a_named_package_may_load_its_libraries_through_cffi_or_later(tmp_path, 
     assert not cache_is_small()
 
 
+@pytest.mark.parametrize("sites", [False, True])
 @pytest.mark.parametrize("installed_before", [False, True])
-def test_a_named_library_leaves_the_cache_its_room(tmp_path, installed_before):
+def test_a_named_library_leaves_the_cache_its_room(tmp_path, installed_before, sites):
     path = build_library(tmp_path / "libsolver.so", LOOKS_UP_DRIVER)
     if installed_before:
         unipool.install()
-    unipool.install(route=[path, build_library(tmp_path / "libother.so", LOOKS_UP_DRIVER)])
+    other = build_library(tmp_path / "libother.so", LOOKS_UP_DRIVER)
+    unipool.install(route=[path, other], sites=sites)
     fill_the_cache()
     assert CDLL(path).work() == 0
     assert not cache_is_small()
