@@ -9,10 +9,8 @@
 #include "lib/core/base/message.h"
 #include "lib/core/base/options.h"
 #include "lib/core/base/parse.h"
-#include "lib/core/cuda/driver.h"
 #include "lib/route/entries.h"
 #include "lib/route/known.h"
-#include "lib/route/outsiders.h"
 
 typedef struct rewriting {
   const unipool_caller *caller;
@@ -85,20 +83,13 @@ unipool_status unipool_adapter_route_load(const char *library) {
     snprintf(file, sizeof file, "%s%s.so", strncmp(library, "lib", 3) ? "lib" : "", library);
   }
   unipool_adapter_route_await(library);
-  CUcontext current;
-  bool was_started = unipool_forked || unipool_driver_was_started(&current);
   unipool_loading_named = true;
   void *loaded = dlopen(file, RTLD_LAZY);
   unipool_loading_named = false;
-  if (!loaded) {
-    return unipool_fail(UNIPOOL_INVALID_ARGUMENT,
-                        "cannot route %s, which is not loaded and does not load: %s", library,
-                        dlerror());
-  }
-  /* A constructor that calls CUDA has looked the driver's functions up before we can route them. */
-  if (!was_started && unipool_driver_was_started(&current))
-    unipool_adapter_confirm_retried(library);
-  return UNIPOOL_OK;
+  if (loaded) return UNIPOOL_OK;
+  return unipool_fail(UNIPOOL_INVALID_ARGUMENT,
+                      "cannot route %s, which is not loaded and does not load: %s", library,
+                      dlerror());
 }
 
 /* "/opt/libfoo.so.1" gives "foo", in the letters that an owner's name may have. */

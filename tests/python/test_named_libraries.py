@@ -11,7 +11,6 @@ from ctypes import CDLL, byref, c_size_t, c_void_p
 import pytest
 from helpers import (
     STAND_IN,
-    STAND_IN_DRIVER,
     MiB,
     build_library,
     output,
@@ -61,20 +60,17 @@ print(os.wait()[1])"""
     assert output(program(source, PYTHONPATH=os.pathsep.join(sys.path))) == "0\n"
 
 
-@pytest.mark.parametrize("earlier", [None, {}, {"exclude": "cudart"}])
-def test_a_named_library_whose_constructor_starts_cuda_is_served(tmp_path, earlier):
-    """Only a runtime that is routed as it loads comes before the constructor."""
+@pytest.mark.parametrize("exclude", ["none", "cudart"])
+def test_a_library_whose_constructor_starts_the_runtime_is_served_unnamed(tmp_path, exclude):
     runtime = build_library(tmp_path / "libcudart.so.99", RUNTIME)
     source = f"""{LINKS_RUNTIME}
-        int cuInit(unsigned), start(void);
-        __attribute__((constructor)) static void begin(void) {{ cuInit(0), start(); }}"""
-    named = build_library(tmp_path / "libsolver.so", source, runtime, STAND_IN_DRIVER)
-    if earlier is not None:
-        unipool.install(**earlier)
-    unipool.install(route=named)
+        void start(void);
+        __attribute__((constructor)) static void begin(void) {{ start(); }}"""
+    unipool.install(exclude=exclude)
+    solver = CDLL(build_library(tmp_path / "libsolver.so", source, runtime))
     fill_the_cache()
-    assert CDLL(named).work() == 0
-    assert cache_is_small() == (earlier != {})
+    assert solver.work() == 0
+    assert cache_is_small() == (exclude == "cudart")
 
 
 def test_what_a_named_library_brings_with_it_is_served(tmp_path):
