@@ -168,6 +168,14 @@ TEST_F(Placement, ACacheThatGrowsByATokenFindsRoomInItsChunks) {
   EXPECT_LE(stats().reserved_peak, stats().allocated_peak * 9 / 8);
 }
 
+TEST_F(Placement, TheRoomInAHugeBlocksChunkIsNoMoreThanAGranule) {
+  alloc(share(0.2));
+  release(alloc(share(0.4)));
+  alloc(share(0.5));
+  MUST(wrap_trim(0));
+  EXPECT_LE(stats().reserved, stats().allocated + 64 * kMiB);
+}
+
 TEST_F(Placement, ASmallResultDoesNotKeepMuchOfTheCard) {
   for (bool busy : {false, true}) {
     release(alloc(share(0.4)));

@@ -25,7 +25,7 @@
 /* Under a limit, a chunk for small or medium blocks is at most this part of it. */
 #define UNIPOOL_SHARED_CHUNKS_PER_LIMIT 64
 /* A chunk that replaces others gets this part extra, so that a cache that grows by one token at a
- * time finds room in it. */
+ * time finds room in it. It is at most a granule, since no other chunk's block can use it. */
 #define UNIPOOL_SPARE_PART 128
 /* A step as large as any before may lose this part of the pool to gaps before its chunks are cut
  * anew. Less costs more fences, and saves nothing on the recorded jobs. */

@@ -29,7 +29,8 @@ static unipool_chunk plan_chunk(unipool_pool_state *pool, const unipool_need *ne
   } else if (chunk.tier != UNIPOOL_LARGE) {
     chunk.size = shared_chunk_size(pool, size);
   } else if (pool->supply.given_back >= size / 2) {
-    chunk.size = unipool_round_up(size + size / UNIPOOL_SPARE_PART, UNIPOOL_ALIGNMENT);
+    size_t spare = unipool_min(size / UNIPOOL_SPARE_PART, UNIPOOL_GRANULE);
+    chunk.size = unipool_round_up(size + spare, UNIPOOL_ALIGNMENT);
     if (size <= UNIPOOL_LARGEST_EXPORT)
       chunk.size = unipool_min(chunk.size, UNIPOOL_LARGEST_EXPORT);
   }
