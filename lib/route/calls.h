@@ -2,6 +2,8 @@
 #ifndef UNIPOOL_ROUTE_CALLS_H_
 #define UNIPOOL_ROUTE_CALLS_H_
 
+#include <string.h>
+
 #include "lib/core/cuda/cuda_abi.h"
 #include "lib/route/callers.h"
 
@@ -64,7 +66,22 @@ CUresult unipool_routed_copy_within(CUdeviceptr to, CUdeviceptr from, size_t siz
 CUresult unipool_routed_copy_up(CUdeviceptr to, const void *from, size_t size, CUstream on);
 CUresult unipool_routed_copy_down(void *to, CUdeviceptr from, size_t size, CUstream on);
 
+/* Whether `symbol` is `name`, or its form for code in which the NULL stream is the thread's own. */
+static inline bool unipool_is_form_of(const char *symbol, const char *name, bool *is_per_thread) {
+  size_t length = strlen(name);
+  if (strncmp(symbol, name, length) != 0) return false;
+  *is_per_thread = !strcmp(symbol + length, "_ptsz");
+  return *is_per_thread || !symbol[length];
+}
+
 /* retry.c: the driver's own memory, not counted. Only a call that finds none differs from its. */
+bool unipool_made_room(CUresult result);
+#define UNIPOOL_RETURN_RETRIED(call)                    \
+  do {                                                  \
+    CUresult result = (call);                           \
+    return unipool_made_room(result) ? (call) : result; \
+  } while (0)
+
 CUresult unipool_retried_alloc(CUdeviceptr *ptr, size_t size);
 CUresult unipool_retried_alloc_async(CUdeviceptr *ptr, size_t size, CUstream stream);
 CUresult unipool_retried_alloc_from_pool(CUdeviceptr *ptr, size_t size, CUmemoryPool pool,

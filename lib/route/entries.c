@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "lib/route/calls.h"
+#include "lib/route/implicit.h"
 
 enum { PER_THREAD_FLAG = 2, NEWEST_KNOWN_VERSION = 13000 };
 
@@ -218,10 +219,7 @@ static void *hand_out(int caller, int call, bool is_per_thread) {
 
 static int call_exported_as(const char *symbol, bool *is_per_thread) {
   for (int call = 0; call < CALL_COUNT && !strncmp(symbol, "cu", 2); call++) {
-    size_t length = strlen(calls[call].symbol);
-    if (strncmp(symbol, calls[call].symbol, length) != 0) continue;
-    *is_per_thread = !strcmp(symbol + length, "_ptsz");
-    if (*is_per_thread || !symbol[length]) return call;
+    if (unipool_is_form_of(symbol, calls[call].symbol, is_per_thread)) return call;
   }
   return -1;
 }
@@ -237,11 +235,14 @@ void *unipool_entry_for_import(const char *symbol, const unipool_caller *of) {
 /* Only the driver's function is replaced, and not another library's of the same name. */
 __attribute__((noinline)) static void *entry_for_dlsym(int caller, void *handle,
                                                        const char *symbol) {
+  if (handle == RTLD_NEXT) return NULL;
   bool is_per_thread;
-  int call = handle == RTLD_NEXT ? -1 : call_exported_as(symbol, &is_per_thread);
-  void *found = call < 0 ? NULL : look_up_quietly(handle, symbol);
-  return found && found == unipool_driver_export(symbol) ? hand_out(caller, call, is_per_thread)
-                                                         : NULL;
+  int call = call_exported_as(symbol, &is_per_thread);
+  int implicit = call < 0 ? unipool_implicit_call(symbol, &is_per_thread) : -1;
+  void *found = call < 0 && implicit < 0 ? NULL : look_up_quietly(handle, symbol);
+  if (!found || found != unipool_driver_export(symbol)) return NULL;
+  return call < 0 ? unipool_implicit_entry(implicit, is_per_thread, found)
+                  : hand_out(caller, call, is_per_thread);
 }
 
 void *unipool_entry_for_retry(const char *symbol, const void *function) {
@@ -262,7 +263,13 @@ static bool is_known_form(const char *name, const void *function, int version, c
 
 static CUresult redirect(int caller, CUresult result, const char *name, void **function,
                          int version, cuuint64_t flags) {
-  for (int call = 0; call < CALL_COUNT && !result && *function; call++) {
+  if (result || !*function) return result;
+  bool is_per_thread;
+  int implicit = unipool_implicit_call(name, &is_per_thread);
+  if (implicit >= 0 && is_known_form(name, *function, version, flags))
+    *function =
+        unipool_implicit_entry(implicit, is_per_thread || (flags & PER_THREAD_FLAG), *function);
+  for (int call = 0; call < CALL_COUNT; call++) {
     if (strcmp(name, calls[call].name) != 0 || version < calls[call].since) continue;
     void *entry = is_known_form(name, *function, version, flags)
                       ? hand_out(caller, call, flags & PER_THREAD_FLAG)

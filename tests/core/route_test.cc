@@ -211,6 +211,30 @@ TEST_F(Routed, PlainMemoryIsRetriedAfterRecoveryInTheCallersContext) {
   EXPECT_EQ(stats().allocated, 0U);
 }
 
+TEST_F(Routed, AKernelWhoseCodeFindsNoRoomIsLaunchedAfterATrim) {
+  using Launch = CUresult (*)(const size_t *, unsigned, unsigned, unsigned, unsigned, unsigned,
+                              unsigned, unsigned, CUstream, std::vector<uintptr_t> *);
+  const char *name = "cuLaunchCooperativeKernel";
+  std::vector<Launch> forms = {from_driver<Launch>(name), nullptr, nullptr};
+  auto look_up = from_driver<LookUp>("cuGetProcAddress_v2");
+  MUST(look_up(name, reinterpret_cast<void **>(&forms[1]), 12000, 0, nullptr));
+  MUST(look_up(name, reinterpret_cast<void **>(&forms[2]), 13020, 2, nullptr));
+  void *kept = alloc(share(0.2), a);
+  for (Launch launch : forms) {
+    cycle(1, share(0.4), a);
+    std::vector<uintptr_t> seen;
+    size_t code = kMiB;
+    MUST(launch(&code, 0, 0, 0, 0, 0, 0, 0, a, &seen));
+    EXPECT_GE(stats().cached, share(0.4));
+    code = share(0.6);
+    MUST(launch(&code, 1, 2, 3, 4, 5, 6, 7, a, &seen));
+    EXPECT_EQ(seen, (std::vector<uintptr_t>{1, 2, 3, 4, 5, 6, 7, reinterpret_cast<uintptr_t>(a)}));
+    code = share(0.9);
+    EXPECT_EQ(launch(&code, 1, 2, 3, 4, 5, 6, 7, a, &seen), CUDA_ERROR_OUT_OF_MEMORY);
+  }
+  release(kept, a);
+}
+
 TEST_F(Routed, AResetEndsTheCountOfPlainMemory) {
   CUdeviceptr plain = 0;
   MUST(cuMemAlloc_v2(&plain, kMiB));

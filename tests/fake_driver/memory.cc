@@ -132,6 +132,19 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *ptr, size_t *pitch, size_t width, size_
   return allocate_plain(ptr, *pitch * height, true);
 }
 
+// The function is the size of its code, which is loaded first. The kernel reports its arguments.
+extern "C" CUresult cuLaunchCooperativeKernel(const size_t *code, unsigned x, unsigned y,
+                                              unsigned z, unsigned width, unsigned height,
+                                              unsigned depth, unsigned shared, CUstream stream,
+                                              std::vector<uintptr_t> *report) {
+  CUdeviceptr loaded = 0;
+  FAKE_CALL_BEHIND_FREES(0);
+  FAKE_TRY(allocate_plain(&loaded, *code, true));
+  erase_plain(state().allocations.find(loaded));
+  *report = {x, y, z, width, height, depth, shared, reinterpret_cast<uintptr_t>(stream)};
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemAllocManaged(CUdeviceptr *ptr, size_t size, unsigned) {
   FAKE_CALL_BEHIND_FREES(0);
   FAKE_TRY(require_relaxed());

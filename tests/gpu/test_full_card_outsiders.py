@@ -2,6 +2,7 @@
 
 import ctypes
 import subprocess
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -84,23 +85,47 @@ def test_a_library_with_a_static_runtime_that_is_loaded_last(control, loader, tm
     assert work(ctypes.c_size_t(size)) == (2 if control else 0)
 
 
-@pytest.mark.parametrize("library", ["cublas", "cufft", "nccl"])
-def test_the_toolkit_starts_when_the_cache_fills_the_card(library):
-    install(control=False)
-    import torch
-    from torch import distributed
+def fill_the_card_with_cache(torch):
+    """To its last page, or it would be luck which call is the first to find no room."""
+    freed = torch.empty(unipool.stats().device_free - 128 * MiB, dtype=torch.uint8, device="cuda")
+    allocate = ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2
+    while allocate(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(2 * MiB)) == 0:
+        pass
+    del freed
+    torch.cuda.synchronize()
+    assert unipool.stats().device_free < 16 * MiB
 
-    data = torch.ones(64, 64, device="cuda")
-    assert data.max() == 1
+
+def use_cublas(torch, ones):
+    assert (ones @ ones).max() == 64
+
+
+def use_cufft(torch, ones):
+    assert torch.fft.fft2(ones).abs().max() == 4096
+
+
+def use_nccl(torch, ones):
+    distributed = torch.distributed
+    distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
+    distributed.all_reduce(ones)
+    assert ones.max() == 1
+    distributed.destroy_process_group()
+
+
+def use_new_kernels(torch, ones):
+    for each in (ones.sort()[0], ones.topk(2)[0], ones.cumprod(0), ones.median(), ones.unique()):
+        assert each.max() == 1
+
+
+@controlled
+@pytest.mark.parametrize("use", [use_cublas, use_cufft, use_nccl, use_new_kernels])
+def test_code_is_first_used_when_the_cache_fills_the_card(control, use):
+    install(control)
+    import torch
+
+    ones = torch.ones(64, 64, device="cuda")
+    assert ones.max() == 1
     _weights, _ = load_weights(torch)
-    use_and_free(torch, unipool.stats().device_free - 64 * MiB)
-    assert unipool.stats().device_free < 128 * MiB
-    if library == "cublas":
-        assert (data @ data).max() == 64
-    elif library == "cufft":
-        assert torch.fft.fft2(data).abs().max() == 4096
-    else:
-        distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
-        distributed.all_reduce(data)
-        assert data.max() == 1
-        distributed.destroy_process_group()
+    fill_the_card_with_cache(torch)
+    with pytest.raises(RuntimeError) if control else nullcontext():
+        use(torch, ones)
