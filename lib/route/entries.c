@@ -9,7 +9,7 @@
 #include "lib/route/calls.h"
 #include "lib/route/implicit.h"
 
-enum { PER_THREAD_FLAG = 2, NEWEST_KNOWN_VERSION = 13000 };
+enum { PER_THREAD_FLAG = 2, FIRST_PER_THREAD_VERSION = 7000, NEWEST_KNOWN_VERSION = 13000 };
 
 /* X(field of unipool_original, name, the export's suffix, the version that brought that form). */
 #define CALLS(X)                                              \
@@ -233,23 +233,29 @@ void *unipool_entry_for_import(const char *symbol, const unipool_caller *of) {
 }
 
 /* Only the driver's function is replaced, and not another library's of the same name. */
-__attribute__((noinline)) static void *entry_for_dlsym(int caller, void *handle,
-                                                       const char *symbol) {
-  if (handle == RTLD_NEXT) return NULL;
+static void *entry_for_export(int caller, const char *symbol, void *function) {
+  if (!function || function != unipool_driver_export(symbol)) return NULL;
   bool is_per_thread;
   int call = call_exported_as(symbol, &is_per_thread);
-  int implicit = call < 0 ? unipool_implicit_call(symbol, &is_per_thread) : -1;
-  void *found = call < 0 && implicit < 0 ? NULL : look_up_quietly(handle, symbol);
-  if (!found || found != unipool_driver_export(symbol)) return NULL;
-  return call < 0 ? unipool_implicit_entry(implicit, is_per_thread, found)
-                  : hand_out(caller, call, is_per_thread);
+  if (call >= 0) return hand_out(caller, call, is_per_thread);
+  call = unipool_implicit_call(symbol, &is_per_thread);
+  return unipool_implicit_entry(call, is_per_thread, function);
 }
 
-void *unipool_entry_for_retry(const char *symbol, const void *function) {
+static bool has_entry(const char *symbol) {
   bool is_per_thread;
-  int call = call_exported_as(symbol, &is_per_thread);
-  bool is_drivers = call >= 0 && function == unipool_driver_export(symbol);
-  return is_drivers ? hand_out(UNIPOOL_RETRIED, call, is_per_thread) : NULL;
+  return call_exported_as(symbol, &is_per_thread) >= 0 ||
+         unipool_implicit_call(symbol, &is_per_thread) >= 0;
+}
+
+__attribute__((noinline)) static void *entry_for_dlsym(int caller, void *handle,
+                                                       const char *symbol) {
+  if (handle == RTLD_NEXT || !has_entry(symbol)) return NULL;
+  return entry_for_export(caller, symbol, look_up_quietly(handle, symbol));
+}
+
+void *unipool_entry_for_retry(const char *symbol, void *function) {
+  return has_entry(symbol) ? entry_for_export(UNIPOOL_RETRIED, symbol, function) : NULL;
 }
 
 /* A later CUDA may give the name to a function with other parameters. */
@@ -264,11 +270,11 @@ static bool is_known_form(const char *name, const void *function, int version, c
 static CUresult redirect(int caller, CUresult result, const char *name, void **function,
                          int version, cuuint64_t flags) {
   if (result || !*function) return result;
-  bool is_per_thread;
-  int implicit = unipool_implicit_call(name, &is_per_thread);
-  if (implicit >= 0 && is_known_form(name, *function, version, flags))
-    *function =
-        unipool_implicit_entry(implicit, is_per_thread || (flags & PER_THREAD_FLAG), *function);
+  int implicit = unipool_implicit_call(name, &(bool){false});
+  if (implicit >= 0 && is_known_form(name, *function, version, flags)) {
+    bool is_per_thread = (flags & PER_THREAD_FLAG) && version >= FIRST_PER_THREAD_VERSION;
+    *function = unipool_implicit_entry(implicit, is_per_thread, *function);
+  }
   for (int call = 0; call < CALL_COUNT; call++) {
     if (strcmp(name, calls[call].name) != 0 || version < calls[call].since) continue;
     void *entry = is_known_form(name, *function, version, flags)

@@ -5,7 +5,8 @@
 
 #include "lib/route/calls.h"
 
-/* X(name, how many arguments to pass on). Each has only ever had one set of parameters. */
+/* X(name, how many arguments to pass on). Each has only ever had one set of parameters.
+ * A graph's launch is left out, since part of it may have run before it fails. */
 #define CALLS(X)                                             \
   X(cuLaunchKernel, 11)                                      \
   X(cuLaunchKernelEx, 6)                                     \
@@ -24,12 +25,15 @@
   X(cuKernelSetAttribute, 6)                                 \
   X(cuFuncLoad, 6)                                           \
   X(cuFuncGetAttribute, 6)                                   \
+  X(cuFuncSetCacheConfig, 6)                                 \
   X(cuFuncSetAttribute, 6)                                   \
   X(cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 6) \
+  X(cuOccupancyMaxActiveClusters, 6)                         \
   X(cuCtxSetLimit, 6)                                        \
   X(cuStreamCreate, 6)                                       \
   X(cuStreamCreateWithPriority, 6)                           \
   X(cuEventCreate, 6)                                        \
+  X(cuGraphUpload, 6)                                        \
   X(cuGraphInstantiateWithFlags, 6)                          \
   X(cuGraphInstantiateWithParams, 6)
 

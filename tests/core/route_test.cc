@@ -14,6 +14,8 @@ using namespace support;
 using AllocAsync = CUresult (*)(CUdeviceptr *, size_t, CUstream);
 using FreeAsync = CUresult (*)(CUdeviceptr, CUstream);
 using LookUp = CUresult (*)(const char *, void **, int, uint64_t, int *);
+using Launch = CUresult (*)(const size_t *, unsigned, unsigned, unsigned, unsigned, unsigned,
+                            unsigned, unsigned, CUstream, std::vector<uintptr_t> *);
 constexpr auto kUsed = static_cast<CUmemPool_attribute>(7);
 constexpr auto kReserved = static_cast<CUmemPool_attribute>(5);
 constexpr size_t kGuard = 512;
@@ -211,16 +213,31 @@ TEST_F(Routed, PlainMemoryIsRetriedAfterRecoveryInTheCallersContext) {
   EXPECT_EQ(stats().allocated, 0U);
 }
 
-TEST_F(Routed, AKernelWhoseCodeFindsNoRoomIsLaunchedAfterATrim) {
-  using Launch = CUresult (*)(const size_t *, unsigned, unsigned, unsigned, unsigned, unsigned,
-                              unsigned, unsigned, CUstream, std::vector<uintptr_t> *);
-  const char *name = "cuLaunchCooperativeKernel";
-  std::vector<Launch> forms = {from_driver<Launch>(name), nullptr, nullptr};
+Launch look_up_launch(int version, uint64_t flags) {
+  void *found = nullptr;
   auto look_up = from_driver<LookUp>("cuGetProcAddress_v2");
-  MUST(look_up(name, reinterpret_cast<void **>(&forms[1]), 12000, 0, nullptr));
-  MUST(look_up(name, reinterpret_cast<void **>(&forms[2]), 13020, 2, nullptr));
+  MUST(look_up("cuLaunchCooperativeKernel", &found, version, flags, nullptr));
+  return reinterpret_cast<Launch>(found);
+}
+
+TEST_F(Routed, ALaunchKeepsItsMeaningOfTheDefaultStream) {
+  std::vector<std::pair<Launch, CUstream>> forms = {
+      {from_driver<Launch>("cuLaunchCooperativeKernel_ptsz"), CU_STREAM_PER_THREAD},
+      {look_up_launch(12000, 2), CU_STREAM_PER_THREAD},
+      {look_up_launch(12000, 0), nullptr},
+      {look_up_launch(4000, 2), nullptr}};
+  for (auto [launch, stream] : forms) {
+    std::vector<uintptr_t> seen;
+    size_t code = kMiB;
+    MUST(launch(&code, 0, 0, 0, 0, 0, 0, 0, nullptr, &seen));
+    EXPECT_EQ(seen.back(), reinterpret_cast<uintptr_t>(stream));
+  }
+}
+
+TEST_F(Routed, AKernelWhoseCodeFindsNoRoomIsLaunchedAfterATrim) {
   void *kept = alloc(share(0.2), a);
-  for (Launch launch : forms) {
+  for (Launch launch : {from_driver<Launch>("cuLaunchCooperativeKernel"), look_up_launch(12000, 0),
+                        look_up_launch(13020, 2)}) {
     cycle(1, share(0.4), a);
     std::vector<uintptr_t> seen;
     size_t code = kMiB;

@@ -13,9 +13,12 @@ static CUresult lacking() { return kNotSupported; }
 extern "C" {
 
 // Gives the newest form of the call. It finds every name, since cuda.core will not start otherwise.
-CUresult cuGetProcAddress_v2(const char *name, void **function, int, uint64_t, int *missing) {
+CUresult cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags,
+                             int *missing) {
   void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  *function = dlsym(self, (std::string(name) + "_v2").c_str());
+  bool per_thread = flags == 2 && version >= 7000;
+  *function = per_thread ? dlsym(self, (std::string(name) + "_ptsz").c_str()) : nullptr;
+  if (!*function) *function = dlsym(self, (std::string(name) + "_v2").c_str());
   if (!*function) *function = dlsym(self, name);
   dlclose(self);
   if (!*function) *function = reinterpret_cast<void *>(lacking);

@@ -141,8 +141,17 @@ extern "C" CUresult cuLaunchCooperativeKernel(const size_t *code, unsigned x, un
   FAKE_CALL_BEHIND_FREES(0);
   FAKE_TRY(allocate_plain(&loaded, *code, true));
   erase_plain(state().allocations.find(loaded));
-  *report = {x, y, z, width, height, depth, shared, reinterpret_cast<uintptr_t>(stream)};
+  if (report)
+    *report = {x, y, z, width, height, depth, shared, reinterpret_cast<uintptr_t>(stream)};
   return CUDA_SUCCESS;
+}
+
+extern "C" CUresult cuLaunchCooperativeKernel_ptsz(const size_t *code, unsigned x, unsigned y,
+                                                   unsigned z, unsigned width, unsigned height,
+                                                   unsigned depth, unsigned shared, CUstream stream,
+                                                   std::vector<uintptr_t> *report) {
+  return cuLaunchCooperativeKernel(code, x, y, z, width, height, depth, shared,
+                                   stream ? stream : CU_STREAM_PER_THREAD, report);
 }
 
 CUresult cuMemAllocManaged(CUdeviceptr *ptr, size_t size, unsigned) {

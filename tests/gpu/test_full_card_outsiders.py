@@ -101,7 +101,7 @@ def use_cublas(torch, ones):
 
 
 def use_cufft(torch, ones):
-    assert torch.fft.fft2(ones).abs().max() == 4096
+    assert torch.view_as_real(torch.fft.fft2(ones)).max() == 4096
 
 
 def use_nccl(torch, ones):
@@ -112,13 +112,26 @@ def use_nccl(torch, ones):
     distributed.destroy_process_group()
 
 
-def use_new_kernels(torch, ones):
+def use_torchs_kernels(torch, ones):
     for each in (ones.sort()[0], ones.topk(2)[0], ones.cumprod(0), ones.median(), ones.unique()):
         assert each.max() == 1
 
 
+def use_cupys_kernel(_torch, ones):
+    import cupy
+
+    source = """__device__ float table[1 << 24];
+        extern "C" __global__ void swap(float *data) {
+          *data = atomicExch(&table[int(*data)], *data);
+        }"""
+    cupy.RawKernel(source, "swap")((1,), (1,), (ones.data_ptr(),))
+    assert ones[0, 0].item() == 0
+
+
 @controlled
-@pytest.mark.parametrize("use", [use_cublas, use_cufft, use_nccl, use_new_kernels])
+@pytest.mark.parametrize(
+    "use", [use_cublas, use_cufft, use_torchs_kernels, use_cupys_kernel, use_nccl]
+)
 def test_code_is_first_used_when_the_cache_fills_the_card(control, use):
     install(control)
     import torch
@@ -127,5 +140,6 @@ def test_code_is_first_used_when_the_cache_fills_the_card(control, use):
     assert ones.max() == 1
     _weights, _ = load_weights(torch)
     fill_the_card_with_cache(torch)
-    with pytest.raises(RuntimeError) if control else nullcontext():
+    with pytest.raises(RuntimeError) if control else nullcontext() as failure:
         use(torch, ones)
+    print(failure)

@@ -174,6 +174,14 @@ def test_ctypes_is_served_beside_a_full_cache_until_the_card_is_full(call, argum
     assert not cache_is_small()
 
 
+def test_a_kernel_that_ctypes_launches_finds_room_for_its_code():
+    unipool.install()
+    fill_the_cache()
+    launch = CDLL("libcuda.so.1").cuLaunchCooperativeKernel
+    assert launch(byref(c_size_t(WANTED)), *[1] * 7, None, None) == 0
+    assert not cache_is_small()
+
+
 @pytest.mark.parametrize("through_ctypes", [False, True])
 @pytest.mark.parametrize("started", ["first", "later", "excluded"])
 def test_users_of_the_shared_runtime_are_served(tmp_path, started, through_ctypes):
