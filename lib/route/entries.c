@@ -270,9 +270,10 @@ static bool is_known_form(const char *name, const void *function, int version, c
 static CUresult redirect(int caller, CUresult result, const char *name, void **function,
                          int version, cuuint64_t flags) {
   if (result || !*function) return result;
-  int implicit = unipool_implicit_call(name, &(bool){false});
+  bool is_per_thread;
+  int implicit = unipool_implicit_call(name, &is_per_thread);
   if (implicit >= 0 && is_known_form(name, *function, version, flags)) {
-    bool is_per_thread = (flags & PER_THREAD_FLAG) && version >= FIRST_PER_THREAD_VERSION;
+    is_per_thread |= (flags & PER_THREAD_FLAG) && version >= FIRST_PER_THREAD_VERSION;
     *function = unipool_implicit_entry(implicit, is_per_thread, *function);
   }
   for (int call = 0; call < CALL_COUNT; call++) {

@@ -7,6 +7,7 @@
 #include "lib/core/base/clock.h"
 #include "lib/core/policy/background.h"
 #include "lib/route/entries.h"
+#include "lib/route/implicit.h"
 #include "lib/route/known.h"
 #include "lib/route/source.h"
 
@@ -170,6 +171,8 @@ void unipool_adapter_examine_while_loading(void) {
 void *unipool_adapter_examine_function(const char *symbol, void *function) {
   void *entry = unipool_entry_for_retry(symbol, function);
   if (entry && routing_is_on) return entry;
+  /* What the driver takes for itself is too little to slow every step for. */
+  if (unipool_implicit_call(symbol, &(bool){false}) >= 0) return function;
   if (entry || (!strncmp(symbol, "cudaMalloc", 10) && !runtime_is_routed()))
     keep_cache_small(symbol);
   return function;

@@ -134,6 +134,7 @@ def use_cupys_kernel(_torch, ones):
 )
 def test_code_is_first_used_when_the_cache_fills_the_card(control, use):
     install(control)
+    import cupy  # noqa: F401 (a load could hand the cache back)
     import torch
 
     ones = torch.ones(64, 64, device="cuda")
@@ -143,3 +144,4 @@ def test_code_is_first_used_when_the_cache_fills_the_card(control, use):
     with pytest.raises(RuntimeError) if control else nullcontext() as failure:
         use(torch, ones)
     print(failure)
+    assert unipool.stats().cache_limit == unipool.stats().device_total

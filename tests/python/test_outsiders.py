@@ -182,6 +182,12 @@ def test_a_kernel_that_ctypes_launches_finds_room_for_its_code():
     assert not cache_is_small()
 
 
+def test_without_routing_the_lookup_of_a_launch_leaves_the_cache_its_room():
+    unipool.install(route="off")
+    assert CDLL("libcuda.so.1").cuLaunchCooperativeKernel
+    assert not cache_is_small()
+
+
 @pytest.mark.parametrize("through_ctypes", [False, True])
 @pytest.mark.parametrize("started", ["first", "later", "excluded"])
 def test_users_of_the_shared_runtime_are_served(tmp_path, started, through_ctypes):
