@@ -1,11 +1,6 @@
 /* Allocations that go to the driver as they are, and get the idle memory if they fail. */
 #include "lib/route/calls.h"
 
-/* A trim cannot be aimed, since a stream or a descriptor may name any device. */
-bool unipool_made_room(CUresult result) {
-  return result == CUDA_ERROR_OUT_OF_MEMORY && !unipool_adapter_trim_devices();
-}
-
 CUresult unipool_retried_alloc(CUdeviceptr *ptr, size_t size) {
   UNIPOOL_RETURN_RETRIED(unipool_original.alloc(ptr, size));
 }
