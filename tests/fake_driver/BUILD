@@ -8,13 +8,18 @@ cc_library(
     deps = ["//lib/core:cuda_declarations"],
 )
 
+# One file compiles in a third of the time, most of which goes on the standard headers.
+genrule(
+    name = "joined",
+    srcs = glob(["*.cc"]),
+    outs = ["joined.cc"],
+    cmd = "for source in $(SRCS); do echo \"#line 1 \\\"$$source\\\"\"; cat $$source; done >$@",
+)
+
 cc_binary(
     name = "libcuda.so.1",
     testonly = True,
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
+    srcs = [":joined"] + glob(["*.h"]),
     copts = ["-O2"],
     linkopts = [
         "-pthread",

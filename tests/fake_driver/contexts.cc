@@ -6,15 +6,15 @@
 namespace fake {
 namespace {
 
-struct State {
+struct Contexts {
   unsigned long long contexts_made = 0;
   std::array<CUctx_st, 8> primary;
   std::deque<CUctx_st> others;
   std::vector<CUcontext> dead_handles;
 };
 
-State &state() {
-  static auto *instance = new State;
+Contexts &all_contexts() {
+  static auto *instance = new Contexts;
   return *instance;
 }
 
@@ -25,10 +25,11 @@ CUcontext top_of_stack() { return context_depth ? context_stack.at(context_depth
 
 // As with streams, a new context may get the handle of a destroyed one.
 CUcontext new_context(int device, bool green) {
-  if (state().dead_handles.empty()) state().dead_handles.push_back(&state().others.emplace_back());
-  CUcontext context = state().dead_handles.back();
-  state().dead_handles.pop_back();
-  context->id = ++state().contexts_made;
+  if (all_contexts().dead_handles.empty())
+    all_contexts().dead_handles.push_back(&all_contexts().others.emplace_back());
+  CUcontext context = all_contexts().dead_handles.back();
+  all_contexts().dead_handles.pop_back();
+  context->id = ++all_contexts().contexts_made;
   context->device = device;
   context->whole = green ? context_of(device) : context;
   return context;
@@ -46,7 +47,7 @@ CUresult deactivate(CUcontext context) {
 CUresult destroy(CUcontext context) {
   if (!context->id) violation("a context was destroyed twice");
   FAKE_TRY(deactivate(context));
-  state().dead_handles.push_back(context);
+  all_contexts().dead_handles.push_back(context);
   return CUDA_SUCCESS;
 }
 
@@ -54,13 +55,13 @@ CUresult retain_primary(int device) {
   FAKE_TRY(check_device(device));
   CUcontext context = context_of(device);
   context->device = device;
-  if (!context->id) context->id = ++state().contexts_made;
+  if (!context->id) context->id = ++all_contexts().contexts_made;
   return CUDA_SUCCESS;
 }
 
 }  // namespace
 
-CUcontext context_of(int device) { return &state().primary.at(device); }
+CUcontext context_of(int device) { return &all_contexts().primary.at(device); }
 
 CUresult current_context(CUcontext &context) {
   context = top_of_stack();

@@ -16,7 +16,7 @@
 namespace fake {
 namespace {
 
-struct State {
+struct Process {
   std::mutex lock;
   std::condition_variable_any changed;
   std::map<std::string, uint64_t> calls;
@@ -34,8 +34,8 @@ thread_local int64_t calls_to_interruption = 0;
 thread_local void (*interruption)() = nullptr;
 
 // Never destroyed, because calls can come during exit.
-State &state() {
-  static auto *instance = new State;
+Process &process() {
+  static auto *instance = new Process;
   return *instance;
 }
 
@@ -56,7 +56,7 @@ int variable(const char *name, int fallback) {
 }
 
 CUresult check_device(int device) {
-  if (!state().started) return kNotInitialized;
+  if (!process().started) return kNotInitialized;
   return device >= 0 && device < settings().devices ? CUDA_SUCCESS : kInvalidDevice;
 }
 
@@ -81,8 +81,8 @@ void violation(const char *format, ...) {
   abort();
 }
 
-Call::Call(const char *name, uint64_t *&counter, int since) : lock_(state().lock) {
-  State &all = state();
+Call::Call(const char *name, uint64_t *&counter, int since) : lock_(process().lock) {
+  Process &all = process();
   if (all.forked) violation("%s was called in a forked child", name);
   if (since > settings().version) violation("%s is newer than the driver", name);
   if (calls_to_interruption && !--calls_to_interruption) interruption();
@@ -106,15 +106,15 @@ Call::~Call() {
   for (HostFunction each : *due) run_as_host_function(each.function, each.argument);
 }
 
-void wait_until(const std::function<bool()> &done) { state().changed.wait(state().lock, done); }
+void wait_until(const std::function<bool()> &done) { process().changed.wait(process().lock, done); }
 
 void under_lock_and_wake(const std::function<void()> &action) {
-  std::lock_guard<std::mutex> held(state().lock);
+  std::lock_guard<std::mutex> held(process().lock);
   action();
-  state().changed.notify_all();
+  process().changed.notify_all();
 }
 
-void wake_waiters() { state().changed.notify_all(); }
+void wake_waiters() { process().changed.notify_all(); }
 
 bool in_host_function() { return inside_host_function; }
 
@@ -134,14 +134,14 @@ void run_after_call(CUhostFn function, void *argument) {
 using namespace fake;
 
 uint64_t fake_cuda_calls(const char *name) {
-  std::lock_guard<std::mutex> held(state().lock);
-  return name ? state().calls[name] : state().total_calls;
+  std::lock_guard<std::mutex> held(process().lock);
+  return name ? process().calls[name] : process().total_calls;
 }
 
 int64_t fake_cuda_fail_call(int64_t nth, int result) {
-  std::lock_guard<std::mutex> held(state().lock);
-  std::swap(nth, state().calls_to_failure);
-  state().failure = static_cast<CUresult>(result);
+  std::lock_guard<std::mutex> held(process().lock);
+  std::swap(nth, process().calls_to_failure);
+  process().failure = static_cast<CUresult>(result);
   return nth;
 }
 
@@ -159,11 +159,11 @@ CUresult cuDriverGetVersion(int *version) {
 CUresult cuInit(unsigned) {
   FAKE_CALL(0);
   if (!settings().devices) return kNoDevice;
-  if (!state().started) {
-    pthread_atfork(nullptr, nullptr, [] { state().forked = true; });
-    atexit([] { under_lock_and_wake([] { state().shut_down = true; }); });
+  if (!process().started) {
+    pthread_atfork(nullptr, nullptr, [] { process().forked = true; });
+    atexit([] { under_lock_and_wake([] { process().shut_down = true; }); });
   }
-  state().started = true;
+  process().started = true;
   return CUDA_SUCCESS;
 }
 

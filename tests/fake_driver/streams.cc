@@ -30,7 +30,7 @@ struct Timeline {
   uint64_t last_free = 0;
 };
 
-struct State {
+struct Streams {
   std::deque<Timeline> timelines{1};
   std::set<uint32_t> unsettled;
   std::list<Step> gates;
@@ -39,8 +39,8 @@ struct State {
   std::set<CUevent> events;
 };
 
-State &state() {
-  static auto *instance = new State;
+Streams &all_streams() {
+  static auto *instance = new Streams;
   return *instance;
 }
 
@@ -64,7 +64,7 @@ void await(const Clock &clock, bool settles) {
 }
 
 CUevent_st &live(CUevent event) {
-  if (!state().events.count(event)) violation("a destroyed event was used");
+  if (!all_streams().events.count(event)) violation("a destroyed event was used");
   return *event;
 }
 
@@ -106,7 +106,7 @@ CUresult query(const Clock &work) {
 void start_host_function(Stream &stream, CUhostFn function, void *argument) {
   enqueue(stream);
   Clock before = stream.clock;
-  auto gate = state().gates.insert(state().gates.end(), enqueue(stream));
+  auto gate = all_streams().gates.insert(all_streams().gates.end(), enqueue(stream));
   // That is how XLA learns that work has ended. Tests that hold a stream up must learn nothing.
   static const bool tells_host = variable("FAKE_CUDA_HOST_FUNCTIONS_TELL", 0);
   std::thread([=] {
@@ -115,15 +115,15 @@ void start_host_function(Stream &stream, CUhostFn function, void *argument) {
       if (tells_host) before.observe(false);
     });
     run_as_host_function(function, argument);
-    under_lock_and_wake([&] { state().gates.erase(gate); });
+    under_lock_and_wake([&] { all_streams().gates.erase(gate); });
   }).detach();
 }
 
 }  // namespace
 
-bool observed(Step step) { return step.nth <= state().timelines[step.timeline].observed; }
+bool observed(Step step) { return step.nth <= all_streams().timelines[step.timeline].observed; }
 
-bool settled(Step step) { return step.nth <= state().timelines[step.timeline].settled; }
+bool settled(Step step) { return step.nth <= all_streams().timelines[step.timeline].settled; }
 
 void Clock::add(Step step) {
   for (Step &own : steps_) {
@@ -149,30 +149,30 @@ bool Clock::follows(Step step) const {
 }
 
 bool Clock::finished() const {
-  return std::none_of(state().gates.begin(), state().gates.end(),
+  return std::none_of(all_streams().gates.begin(), all_streams().gates.end(),
                       [&](Step gate) { return follows(gate); });
 }
 
 void Clock::observe(bool settles) const {
   for (Step step : steps_) {
-    Timeline &timeline = state().timelines[step.timeline];
+    Timeline &timeline = all_streams().timelines[step.timeline];
     timeline.observed = std::max(timeline.observed, step.nth);
     if (settles) timeline.settled = std::max(timeline.settled, step.nth);
     // With no free to settle the two are the same, and clocks can drop the step.
     if (timeline.last_free <= timeline.settled) timeline.settled = timeline.observed;
-    if (timeline.settled == timeline.queued) state().unsettled.erase(step.timeline);
+    if (timeline.settled == timeline.queued) all_streams().unsettled.erase(step.timeline);
   }
 }
 
 Stream new_stream(CUcontext context, bool blocking) {
-  state().timelines.push_back({context});
-  auto timeline = static_cast<uint32_t>(state().timelines.size() - 1);
+  all_streams().timelines.push_back({context});
+  auto timeline = static_cast<uint32_t>(all_streams().timelines.size() - 1);
   return {context, context->device, blocking, timeline, {}, {}};
 }
 
 Step enqueue(Stream &stream) {
-  Timeline &timeline = state().timelines[stream.timeline];
-  if (timeline.settled == timeline.queued) state().unsettled.insert(stream.timeline);
+  Timeline &timeline = all_streams().timelines[stream.timeline];
+  if (timeline.settled == timeline.queued) all_streams().unsettled.insert(stream.timeline);
   Step step = {stream.timeline, ++timeline.queued};
   stream.clock.add(step);
   if (stream.blocking) {
@@ -185,7 +185,7 @@ Step enqueue(Stream &stream) {
 }
 
 void mark_free(const Stream &stream) {
-  Timeline &timeline = state().timelines[stream.timeline];
+  Timeline &timeline = all_streams().timelines[stream.timeline];
   timeline.last_free = timeline.queued;
 }
 
@@ -193,7 +193,7 @@ void order_after(Stream &stream, const Clock &earlier) {
   stream.clock.merge(earlier);
   Clock foreign;
   for (Step step : earlier.steps()) {
-    if (state().timelines[step.timeline].context != stream.context) foreign.add(step);
+    if (all_streams().timelines[step.timeline].context != stream.context) foreign.add(step);
   }
   stream.context->foreign_work.merge(foreign);
   if (stream.context->whole != stream.context) stream.context->whole->foreign_work.merge(foreign);
@@ -201,8 +201,8 @@ void order_after(Stream &stream, const Clock &earlier) {
 
 Clock all_work(CUcontext context) {
   Clock clock = context->foreign_work;
-  for (uint32_t index : state().unsettled) {
-    const Timeline &timeline = state().timelines[index];
+  for (uint32_t index : all_streams().unsettled) {
+    const Timeline &timeline = all_streams().timelines[index];
     if (timeline.context == context || timeline.context->whole == context) {
       clock.add({index, timeline.queued});
     }
@@ -212,7 +212,7 @@ Clock all_work(CUcontext context) {
 
 CUresult resolve(CUstream handle, Stream *&stream) {
   if (handle > CU_STREAM_PER_THREAD) {
-    if (!state().handles.count(handle)) violation("a destroyed stream was used");
+    if (!all_streams().handles.count(handle)) violation("a destroyed stream was used");
     stream = handle->stream.get();
     return CUDA_SUCCESS;
   }
@@ -236,13 +236,13 @@ CUresult synchronize_context(CUcontext context) {
 
 void destroy_streams_and_events(CUcontext context) {
   context->legacy.reset();
-  for (CUstream handle : std::set<CUstream>(state().handles)) {
+  for (CUstream handle : std::set<CUstream>(all_streams().handles)) {
     if (handle->stream->context != context) continue;
-    state().handles.erase(handle);
-    state().dead_handles.insert(state().dead_handles.begin(), handle);
+    all_streams().handles.erase(handle);
+    all_streams().dead_handles.insert(all_streams().dead_handles.begin(), handle);
   }
-  for (CUevent event : std::set<CUevent>(state().events)) {
-    if (event->context == context && state().events.erase(event)) delete event;
+  for (CUevent event : std::set<CUevent>(all_streams().events)) {
+    if (event->context == context && all_streams().events.erase(event)) delete event;
   }
 }
 
@@ -254,21 +254,21 @@ CUresult cuStreamCreate(CUstream *handle, unsigned flags) {
   FAKE_CALL_BEHIND_FREES(0);
   CUcontext context = nullptr;
   FAKE_TRY(current_context(context));
-  if (state().dead_handles.empty()) state().dead_handles.push_back(new CUstream_st);
-  *handle = state().dead_handles.back();
-  state().dead_handles.pop_back();
+  if (all_streams().dead_handles.empty()) all_streams().dead_handles.push_back(new CUstream_st);
+  *handle = all_streams().dead_handles.back();
+  all_streams().dead_handles.pop_back();
   (*handle)->stream =
       std::make_unique<Stream>(new_stream(context, !(flags & CU_STREAM_NON_BLOCKING)));
-  state().handles.insert(*handle);
+  all_streams().handles.insert(*handle);
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamDestroy_v2(CUstream handle) {
   FAKE_CALL(0);
-  if (!state().handles.erase(handle)) violation("a stream was destroyed twice");
+  if (!all_streams().handles.erase(handle)) violation("a stream was destroyed twice");
   if (handle->stream->capture) abandon_capture(*handle->stream);
   handle->stream.reset();
-  state().dead_handles.push_back(handle);
+  all_streams().dead_handles.push_back(handle);
   return CUDA_SUCCESS;
 }
 
@@ -319,14 +319,14 @@ CUresult cuEventCreate(CUevent *event, unsigned) {
   CUcontext context = nullptr;
   FAKE_TRY(current_context(context));
   *event = new CUevent_st{context};
-  state().events.insert(*event);
+  all_streams().events.insert(*event);
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventDestroy_v2(CUevent event) {
   FAKE_CALL_ALWAYS(0);
   live(event);
-  state().events.erase(event);
+  all_streams().events.erase(event);
   delete event;
   return call.injected();
 }
