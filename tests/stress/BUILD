@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 package(default_testonly = True)
 
@@ -55,10 +55,24 @@ cc_test(
     ],
 )
 
+FUZZER_RUNS = {
+    "fuzz_calls": 1000,
+    "fuzz_options": 15000,
+}
+
+# Left to itself, libFuzzer would try only inputs of a few bytes in runs this short.
+# It would also scan for leaks after each input, where one scan at exit finds the same.
 [
-    cc_binary(
-        name = source.removesuffix(".cc"),
-        srcs = [source],
+    cc_test(
+        name = name,
+        srcs = [name + ".cc"],
+        args = [
+            "-seed=1",
+            "-runs=%d" % runs,
+            "-len_control=0",
+            "-max_len=1024",
+            "-detect_leaks=0",
+        ],
         linkopts = ["-fsanitize=fuzzer"],
         tags = ["manual"],
         deps = [
@@ -66,5 +80,5 @@ cc_test(
             "//:unipool",
         ],
     )
-    for source in glob(["fuzz_*.cc"])
+    for name, runs in FUZZER_RUNS.items()
 ]
