@@ -44,10 +44,17 @@
 #define WORDS_10(type) WORDS_8(type), type i, type j
 #define WORDS_11(type) WORDS_10(type), type k
 
-#define DEFINE_FORM(name, count)                                        \
-  static CUresult (*_Atomic original_##name)(WORDS_##count(uintptr_t)); \
-  static CUresult retried_##name(WORDS_##count(uintptr_t)) {            \
-    UNIPOOL_RETURN_RETRIED(original_##name(WORDS_##count()));           \
+/* The driver tries only once to load a kernel's code at a launch, and then calls its error unknown.
+ * Programs look for the first answer, which names the cause. */
+static CUresult keep_cause(CUresult second) {
+  return second == CUDA_ERROR_UNKNOWN ? CUDA_ERROR_OUT_OF_MEMORY : second;
+}
+
+#define DEFINE_FORM(name, count)                                                              \
+  static CUresult (*_Atomic original_##name)(WORDS_##count(uintptr_t));                       \
+  static CUresult retried_##name(WORDS_##count(uintptr_t)) {                                  \
+    CUresult result = original_##name(WORDS_##count());                                       \
+    return unipool_made_room(result) ? keep_cause(original_##name(WORDS_##count())) : result; \
   }
 #define DEFINE_FORMS(name, count) DEFINE_FORM(name, count) DEFINE_FORM(name##_ptsz, count)
 CALLS(DEFINE_FORMS)

@@ -14,7 +14,7 @@ using namespace support;
 using AllocAsync = CUresult (*)(CUdeviceptr *, size_t, CUstream);
 using FreeAsync = CUresult (*)(CUdeviceptr, CUstream);
 using LookUp = CUresult (*)(const char *, void **, int, uint64_t, int *);
-using Launch = CUresult (*)(const size_t *, unsigned, unsigned, unsigned, unsigned, unsigned,
+using Launch = CUresult (*)(fake_kernel *, unsigned, unsigned, unsigned, unsigned, unsigned,
                             unsigned, unsigned, CUstream, std::vector<uintptr_t> *);
 constexpr auto kUsed = static_cast<CUmemPool_attribute>(7);
 constexpr auto kReserved = static_cast<CUmemPool_attribute>(5);
@@ -228,27 +228,36 @@ TEST_F(Routed, ALaunchKeepsItsMeaningOfTheDefaultStream) {
       {look_up_launch(4000, 2), nullptr}};
   for (auto [launch, stream] : forms) {
     std::vector<uintptr_t> seen;
-    size_t code = kMiB;
-    MUST(launch(&code, 0, 0, 0, 0, 0, 0, 0, nullptr, &seen));
+    fake_kernel kernel = {kMiB};
+    MUST(launch(&kernel, 0, 0, 0, 0, 0, 0, 0, nullptr, &seen));
     EXPECT_EQ(seen.back(), reinterpret_cast<uintptr_t>(stream));
   }
 }
 
-TEST_F(Routed, AKernelWhoseCodeFindsNoRoomIsLaunchedAfterATrim) {
+TEST_F(Routed, AKernelWhoseStackFindsNoRoomIsLaunchedAfterATrim) {
   void *kept = alloc(share(0.2), a);
   for (Launch launch : {from_driver<Launch>("cuLaunchCooperativeKernel"), look_up_launch(12000, 0),
                         look_up_launch(13020, 2)}) {
     cycle(1, share(0.4), a);
     std::vector<uintptr_t> seen;
-    size_t code = kMiB;
-    MUST(launch(&code, 0, 0, 0, 0, 0, 0, 0, a, &seen));
+    fake_kernel kernel = {kMiB};
+    MUST(launch(&kernel, 0, 0, 0, 0, 0, 0, 0, a, &seen));
     EXPECT_GE(stats().cached, share(0.4));
-    code = share(0.6);
-    MUST(launch(&code, 1, 2, 3, 4, 5, 6, 7, a, &seen));
+    kernel.stack = share(0.6);
+    MUST(launch(&kernel, 1, 2, 3, 4, 5, 6, 7, a, &seen));
     EXPECT_EQ(seen, (std::vector<uintptr_t>{1, 2, 3, 4, 5, 6, 7, reinterpret_cast<uintptr_t>(a)}));
-    code = share(0.9);
-    EXPECT_EQ(launch(&code, 1, 2, 3, 4, 5, 6, 7, a, &seen), CUDA_ERROR_OUT_OF_MEMORY);
+    kernel.stack = share(0.9);
+    EXPECT_EQ(launch(&kernel, 1, 2, 3, 4, 5, 6, 7, a, &seen), CUDA_ERROR_OUT_OF_MEMORY);
   }
+  release(kept, a);
+}
+
+TEST_F(Routed, AKernelWhoseCodeFindsNoRoomFailsAsOutOfMemory) {
+  void *kept = alloc(share(0.2), a);
+  cycle(1, share(0.4), a);
+  fake_kernel kernel = {0, share(0.6)};
+  EXPECT_EQ(look_up_launch(12000, 0)(&kernel, 1, 1, 1, 1, 1, 1, 0, a, nullptr),
+            CUDA_ERROR_OUT_OF_MEMORY);
   release(kept, a);
 }
 

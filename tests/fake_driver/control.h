@@ -22,6 +22,12 @@ extern "C" {
 // How often `name` has been called; with NULL, any function.
 uint64_t fake_cuda_calls(const char *name);
 
+// What a launch takes for a function. Once its code has found no room, it never runs.
+struct fake_kernel {
+  size_t stack, code;
+  bool failed_to_load;
+};
+
 // The nth call from now fails with `result`; 0 disarms. Returns how many were still to go.
 int64_t fake_cuda_fail_call(int64_t nth, int result);
 

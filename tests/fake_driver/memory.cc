@@ -132,25 +132,31 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *ptr, size_t *pitch, size_t width, size_
   return allocate_plain(ptr, *pitch * height, true);
 }
 
-// The function is the size of its code, which is loaded first. The kernel reports its arguments.
-extern "C" CUresult cuLaunchCooperativeKernel(const size_t *code, unsigned x, unsigned y,
+// The kernel reports its arguments.
+extern "C" CUresult cuLaunchCooperativeKernel(fake_kernel *kernel, unsigned x, unsigned y,
                                               unsigned z, unsigned width, unsigned height,
                                               unsigned depth, unsigned shared, CUstream stream,
                                               std::vector<uintptr_t> *report) {
-  CUdeviceptr loaded = 0;
   FAKE_CALL_BEHIND_FREES(0);
-  FAKE_TRY(allocate_plain(&loaded, *code, true));
-  erase_plain(state().allocations.find(loaded));
+  auto finds_room = [](size_t size) {
+    CUdeviceptr taken = 0;
+    if (size && allocate_plain(&taken, size, true)) return false;
+    if (size) erase_plain(state().allocations.find(taken));
+    return true;
+  };
+  if (kernel->failed_to_load) return CUDA_ERROR_UNKNOWN;
+  kernel->failed_to_load = !finds_room(kernel->code);
+  if (kernel->failed_to_load || !finds_room(kernel->stack)) return CUDA_ERROR_OUT_OF_MEMORY;
   if (report)
     *report = {x, y, z, width, height, depth, shared, reinterpret_cast<uintptr_t>(stream)};
   return CUDA_SUCCESS;
 }
 
-extern "C" CUresult cuLaunchCooperativeKernel_ptsz(const size_t *code, unsigned x, unsigned y,
+extern "C" CUresult cuLaunchCooperativeKernel_ptsz(fake_kernel *kernel, unsigned x, unsigned y,
                                                    unsigned z, unsigned width, unsigned height,
                                                    unsigned depth, unsigned shared, CUstream stream,
                                                    std::vector<uintptr_t> *report) {
-  return cuLaunchCooperativeKernel(code, x, y, z, width, height, depth, shared,
+  return cuLaunchCooperativeKernel(kernel, x, y, z, width, height, depth, shared,
                                    stream ? stream : CU_STREAM_PER_THREAD, report);
 }
 

@@ -112,11 +112,6 @@ def use_nccl(torch, ones):
     distributed.destroy_process_group()
 
 
-def use_torchs_kernels(torch, ones):
-    for each in (ones.sort()[0], ones.topk(2)[0], ones.cumprod(0), ones.median(), ones.unique()):
-        assert each.max() == 1
-
-
 def use_cupys_kernel(_torch, ones):
     import cupy
 
@@ -128,20 +123,50 @@ def use_cupys_kernel(_torch, ones):
     assert ones[0, 0].item() == 0
 
 
-@controlled
-@pytest.mark.parametrize(
-    "use", [use_cublas, use_cufft, use_torchs_kernels, use_cupys_kernel, use_nccl]
-)
-def test_code_is_first_used_when_the_cache_fills_the_card(control, use):
+def start(control):
     install(control)
     import cupy  # noqa: F401 (a load could hand the cache back)
     import torch
 
     ones = torch.ones(64, 64, device="cuda")
     assert ones.max() == 1
-    _weights, _ = load_weights(torch)
+    return torch, ones, load_weights(torch)[0]
+
+
+@controlled
+@pytest.mark.parametrize("use", [use_cublas, use_cufft, use_cupys_kernel, use_nccl])
+def test_code_is_first_used_when_the_cache_fills_the_card(control, use):
+    torch, ones, _weights = start(control)
     fill_the_card_with_cache(torch)
     with pytest.raises(RuntimeError) if control else nullcontext() as failure:
         use(torch, ones)
     print(failure)
     assert unipool.stats().cache_limit == unipool.stats().device_total
+
+
+@controlled
+def test_a_launch_finds_room_for_a_large_stack(control):
+    torch, ones, _weights = start(control)
+    import cupy
+
+    source = """extern "C" __global__ void twice(float *data) {
+          volatile float table[4096];
+          for (int i = 0; i < 4096; i++) table[i] = 2 * i;
+          *data = table[int(*data)];
+        }"""
+    kernel = cupy.RawKernel(source, "twice")
+    assert kernel.local_size_bytes >= 4 * 4096
+    fill_the_card_with_cache(torch)
+    with pytest.raises(RuntimeError, match="out of memory") if control else nullcontext():
+        kernel((1,), (1,), (ones.data_ptr(),))
+    assert ones[0, 0].item() == (1 if control else 2)
+
+
+@controlled
+def test_a_launch_that_finds_no_room_for_its_code_says_so_and_harms_no_other(control):
+    """The driver loads a kernel at its first launch, and does not try again."""
+    torch, ones, _weights = start(control)
+    fill_the_card_with_cache(torch)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        ones.sort(), ones.topk(2), ones.cumprod(0), ones.median(), ones.unique()
+    assert ones.max() == 1

@@ -174,11 +174,11 @@ def test_ctypes_is_served_beside_a_full_cache_until_the_card_is_full(call, argum
     assert not cache_is_small()
 
 
-def test_a_kernel_that_ctypes_launches_finds_room_for_its_code():
+def test_a_kernel_that_ctypes_launches_finds_room_for_its_stack():
     unipool.install()
     fill_the_cache()
     launch = CDLL("libcuda.so.1").cuLaunchCooperativeKernel
-    assert launch(byref(c_size_t(WANTED)), *[1] * 7, None, None) == 0
+    assert launch((c_size_t * 3)(WANTED), *[1] * 7, None, None) == 0
     assert not cache_is_small()
 
 
