@@ -167,6 +167,8 @@ def test_a_launch_that_finds_no_room_for_its_code_says_so_and_harms_no_other(con
     """The driver loads a kernel at its first launch, and does not try again."""
     torch, ones, _weights = start(control)
     fill_the_card_with_cache(torch)
-    with pytest.raises(RuntimeError, match="out of memory"):
-        ones.sort(), ones.topk(2), ones.cumprod(0), ones.median(), ones.unique()
-    assert ones.max() == 1
+    for error in ("out of memory", "unknown error"):
+        with pytest.raises(RuntimeError, match=error):
+            ones.sort(), ones.topk(2), ones.cumprod(0), ones.median(), ones.unique()
+        assert ones.max() == 1
+        torch.cuda.empty_cache()
