@@ -6,6 +6,7 @@ import gc
 from ctypes import byref, c_void_p
 
 import native_rule
+import numpy
 import pytest
 from helpers import MiB, driver
 from native_rule import RELAXED, WORD, Graph, address, begin_capture, fill_at
@@ -166,3 +167,22 @@ def test_changing_sizes_stay_within_a_limit(frameworks, streams):
                 batch.append(torch.new(size, stream))
                 kept.append(torch.new(2048, stream))
             assert torch.reserved() <= most * 1.1
+
+
+def test_cupy_and_torch_take_each_others_pinned_memory(torch, cupy, shared):
+    """It needs the card to itself: other processes can make a fence late, and the pool grow."""
+    import cupyx
+
+    unipool.trim()
+    before = unipool.stats("host").reserved
+    size = 256 * MiB + 1
+    torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    array = cupyx.empty_pinned(size, "uint8")
+    assert unipool.stats("host").frameworks.get("cupy", 0) >= size * shared
+    array[-1] = 7
+    assert cupy.asarray(array)[-1] == 7
+    cupy.cuda.Device().synchronize()
+    del array
+    cupy.asarray(numpy.ones(10))  # lets go of the staging buffers
+    torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    assert unipool.stats("host").reserved - before <= size + 96 * MiB

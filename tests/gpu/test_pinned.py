@@ -4,7 +4,6 @@ import ctypes
 import gc
 import os
 
-import numpy
 import pytest
 from helpers import MiB
 from native_rule import Gate
@@ -141,24 +140,6 @@ def test_torch_cpu_tensors_can_be_pinned_and_a_child_still_has_its_own(torch, sh
         os._exit(0 if intact and torch.ones(10).sum() == 10 else 1)
     assert os.waitpid(child, 0)[1] == 0
     assert tensor.cuda(non_blocking=True).cpu().sum() == 7000
-
-
-def test_cupy_takes_what_torch_has_freed(torch, cupy, shared):
-    import cupyx
-
-    unipool.trim()
-    before = unipool.stats("host").reserved
-    size = 256 * MiB + 1
-    pinned(torch, size)
-    array = cupyx.empty_pinned(size, "uint8")
-    assert owned("cupy") >= size * shared
-    array[-1] = 7
-    assert cupy.asarray(array)[-1] == 7
-    cupy.cuda.Device().synchronize()
-    del array
-    cupy.asarray(numpy.ones(10))  # lets go of the staging buffers
-    pinned(torch, size)
-    assert unipool.stats("host").reserved - before <= size + 96 * MiB
 
 
 @pytest.mark.parametrize("direction", ["set", "get"])
