@@ -114,6 +114,20 @@ TEST_F(Host, ABlockWithUnknownUsesStaysInItsSizeClassUntilAFence) {
   EXPECT_EQ(pinned(63 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS), in_class);
 }
 
+TEST_F(Host, RisingSizesInOneClassDoNotPileUpWhileTheDeviceIsBusy) {
+  Gate gate(a);
+  for (size_t size = 65 * kMiB; size <= 128 * kMiB; size += 3 * kMiB)
+    give(pinned(size, UNIPOOL_REUSE_IN_SIZE_CLASS));
+  EXPECT_TRUE(gate.holds());
+  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (65 + 128 + 32) * kMiB);
+}
+
+TEST_F(Host, RisingSizesInOneClassAreNotRoundedWhileTheDeviceIsIdle) {
+  for (size_t size = 129 * kMiB; size < 160 * kMiB; size += 3 * kMiB)
+    give(pinned(size, UNIPOOL_REUSE_IN_SIZE_CLASS));
+  EXPECT_LT(stats(UNIPOOL_HOST).reserved_peak, 256 * kMiB);
+}
+
 TEST_F(Host, AGraphKeepsTheBlockThatItCopiesFrom) {
   for (bool recorded : {false, true}) {
     unsigned *source = pinned(kKiB);

@@ -27,6 +27,15 @@ TEST(HostPlatform, AnOlderDriverPinsEachChunkOnce) {
   EXPECT_EQ(fake_cuda_outstanding(), 0U);
 }
 
+TEST(HostPlatform, RisingSizesDoNotPileUpOnAnOlderDriverWhileTheDeviceIsBusy) {
+  set_variable("FAKE_CUDA_VERSION", 12040);
+  use_device();
+  Gate gate(new_stream());
+  for (size_t size = 65 * kMiB; size <= 128 * kMiB; size += 3 * kMiB) give(pinned(size));
+  EXPECT_TRUE(gate.holds());
+  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (65 + 128) * kMiB);
+}
+
 TEST(HostPlatform, AFullNodeIsNoShortage) {
   set_variable("FAKE_CUDA_NODE_MIB", 64);
   void *near = pinned(50 * kMiB);

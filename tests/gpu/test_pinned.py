@@ -142,6 +142,18 @@ def test_torch_cpu_tensors_can_be_pinned_and_a_child_still_has_its_own(torch, sh
     assert tensor.cuda(non_blocking=True).cpu().sum() == 7000
 
 
+@pytest.mark.isolated
+def test_cupys_rising_sizes_reuse_memory_while_the_device_is_busy(cupy):
+    def address(mebibytes):
+        return cupy.cuda.alloc_pinned_memory(mebibytes * MiB).ptr
+
+    addresses = {address(65)}
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with Gate(stream.ptr):
+        addresses |= {address(size) for size in range(68, 129, 3)}
+    assert len(addresses) <= 2
+
+
 @pytest.mark.parametrize("direction", ["set", "get"])
 def test_cupy_keeps_a_block_until_its_copy_has_finished(cupy, shared, direction):
     import cupyx

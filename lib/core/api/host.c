@@ -11,7 +11,7 @@ enum { PAGE = 4096 };
 
 /* Each power of two has a lane, under a key that is no stream's. */
 static uint64_t key_of_class(const unipool_request *request) {
-  int doublings = 64 - __builtin_clzll((request->size - 1) | (UNIPOOL_ALIGNMENT - 1));
+  int doublings = unipool_doublings(unipool_max(request->size, UNIPOOL_ALIGNMENT));
   return unipool_lane_key(2 * (uint64_t)doublings, request->owner);
 }
 

@@ -20,6 +20,9 @@ static inline uint64_t unipool_round_up(uint64_t value, uint64_t step) {
   return (value + step - 1) / step * step;
 }
 
+/* The exponent of the least power of two that holds `value`, which is at least 2. */
+static inline int unipool_doublings(uint64_t value) { return 64 - __builtin_clzll(value - 1); }
+
 /* The top `bits` bits of a multiplicative hash. */
 static inline uint64_t unipool_hash(uint64_t value, int bits) {
   return value * UINT64_C(0x9E3779B97F4A7C15) >> (64 - bits);

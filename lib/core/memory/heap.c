@@ -283,6 +283,14 @@ unipool_gain unipool_heap_gain(unipool_heap *heap, const unipool_need *need) {
   return gain;
 }
 
+uint64_t unipool_heap_empty_at_home(unipool_heap *heap, const unipool_need *need) {
+  lock(heap);
+  const unipool_shelf *own = own_shelf(need);
+  uint64_t bytes = own ? own->whole_chunks : 0;
+  unlock(heap);
+  return bytes;
+}
+
 bool unipool_heap_has_idle_chunk(unipool_heap *heap) {
   bool found = false;
   lock(heap);
