@@ -114,12 +114,22 @@ TEST_F(Host, ABlockWithUnknownUsesStaysInItsSizeClassUntilAFence) {
   EXPECT_EQ(pinned(63 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS), in_class);
 }
 
-TEST_F(Host, RisingSizesInOneClassDoNotPileUpWhileTheDeviceIsBusy) {
+TEST_F(Host, RisingSizesInTwoClassesDoNotPileUpWhileTheDeviceIsBusy) {
   Gate gate(a);
-  for (size_t size = 65 * kMiB; size <= 128 * kMiB; size += 3 * kMiB)
-    give(pinned(size, UNIPOOL_REUSE_IN_SIZE_CLASS));
+  for (size_t size = 65 * kMiB; size <= 128 * kMiB; size += 3 * kMiB) {
+    void *first = pinned(size, UNIPOOL_REUSE_IN_SIZE_CLASS);
+    give(pinned(size / 4, UNIPOOL_REUSE_IN_SIZE_CLASS));
+    give(first);
+  }
   EXPECT_TRUE(gate.holds());
-  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (65 + 128 + 32) * kMiB);
+  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, 2 * kMiB * (128 + 32));
+}
+
+TEST_F(Host, RisingMediumSizesDoNotPileUp) {
+  for (size_t size = kMiB + 4 * kKiB; size <= 2 * kMiB; size += 4 * kKiB) {
+    for (size_t times : {1, 2, 4}) give(pinned(times * size, UNIPOOL_REUSE_IN_SIZE_CLASS));
+  }
+  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, 64 * kMiB);
 }
 
 TEST_F(Host, RisingSizesInOneClassAreNotRoundedWhileTheDeviceIsIdle) {

@@ -36,6 +36,27 @@ TEST(HostPlatform, RisingSizesDoNotPileUpOnAnOlderDriverWhileTheDeviceIsBusy) {
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (65 + 128) * kMiB);
 }
 
+TEST(HostPlatform, BesideASpillAChunkThatCannotGoBackServesSmallerSizes) {
+  use_device();
+  void *spilled = nullptr;
+  MUST(unipool_adapter_host_alloc(&spilled, kMiB, 0, UNIPOOL_REUSE_NEVER, 0));
+  give(pinned(256 * kMiB));
+  Gate gate(new_stream());
+  for (size_t size = 130 * kMiB; size < 200 * kMiB; size += 10 * kMiB) give(pinned(size));
+  EXPECT_EQ(stats(UNIPOOL_HOST).reserved, (256 + 1) * kMiB);
+}
+
+TEST(HostPlatform, RoundingTakesNoRoomThatALimitLeavesForOthers) {
+  set_variable("FAKE_CUDA_VERSION", 12040);
+  use_device();
+  MUST(wrap_set_option("host_limit", "400MiB"));
+  give(pinned(129 * kMiB));
+  Gate gate(new_stream(), 3s);
+  pinned(130 * kMiB);
+  pinned(130 * kMiB);
+  EXPECT_TRUE(gate.holds());
+}
+
 TEST(HostPlatform, AFullNodeIsNoShortage) {
   set_variable("FAKE_CUDA_NODE_MIB", 64);
   void *near = pinned(50 * kMiB);

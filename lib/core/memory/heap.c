@@ -283,10 +283,15 @@ unipool_gain unipool_heap_gain(unipool_heap *heap, const unipool_need *need) {
   return gain;
 }
 
-uint64_t unipool_heap_empty_at_home(unipool_heap *heap, const unipool_need *need) {
+uint64_t unipool_heap_idle_at_home(unipool_heap *heap, const unipool_need *need) {
   lock(heap);
   const unipool_shelf *own = own_shelf(need);
-  uint64_t bytes = own ? own->whole_chunks : 0;
+  uint64_t bytes = 0;
+  if (own == &heap->fenced) {
+    bytes = own->whole_chunks;
+  } else if (own) {
+    bytes = own->bytes[UNIPOOL_MEDIUM] + own->bytes[UNIPOOL_LARGE];
+  }
   unlock(heap);
   return bytes;
 }

@@ -76,8 +76,9 @@ typedef struct unipool_gain {
 
 unipool_gain unipool_heap_gain(unipool_heap *heap, const unipool_need *need);
 
-/* The bytes of the empty chunks on the request's own shelf. */
-uint64_t unipool_heap_empty_at_home(unipool_heap *heap, const unipool_need *need);
+/* The bytes on the request's own shelf, without small blocks. On the fenced one, which anyone's
+ * blocks leave gaps in, only empty chunks count. */
+uint64_t unipool_heap_idle_at_home(unipool_heap *heap, const unipool_need *need);
 
 /* Whether a fence would leave some chunk with nothing in it. */
 bool unipool_heap_has_idle_chunk(unipool_heap *heap);

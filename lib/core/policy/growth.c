@@ -12,13 +12,6 @@ static size_t shared_chunk_size(const unipool_pool_state *pool, size_t size) {
   return pool->settings.limit && share < chunk ? unipool_max(share / size, 1) * size : chunk;
 }
 
-/* A busy device can keep smaller pinned chunks from going back, and rising sizes would then leave
- * one behind each. A power of two, as in the frameworks' own pools, fits the sizes to come. */
-static bool outgrows_pinned_chunks(unipool_pool_state *pool, const unipool_need *need) {
-  return pool->backing.on_the_host && pool->supply.given_back < need->size &&
-         unipool_heap_empty_at_home(&pool->heap, need) >= need->size / 2;
-}
-
 /* Every chunk that lies empty goes back first. The driver can remap only whole granules, so it does
  * little with one here and one there. */
 static unipool_chunk plan_chunk(unipool_pool_state *pool, const unipool_need *need) {
@@ -35,8 +28,6 @@ static unipool_chunk plan_chunk(unipool_pool_state *pool, const unipool_need *ne
     chunk.tier = UNIPOOL_SINGLE;
   } else if (chunk.tier != UNIPOOL_LARGE) {
     chunk.size = shared_chunk_size(pool, size);
-  } else if (outgrows_pinned_chunks(pool, need)) {
-    chunk.size = UINT64_C(1) << unipool_doublings(size);
   } else if (pool->supply.given_back >= size / 2) {
     size_t spare = unipool_min(size / UNIPOOL_SPARE_PART, UNIPOOL_GRANULE);
     chunk.size = unipool_round_up(size + spare, UNIPOOL_ALIGNMENT);

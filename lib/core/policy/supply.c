@@ -1,5 +1,6 @@
 #include "lib/core/policy/supply.h"
 
+#include "lib/core/policy/outgrown.h"
 #include "lib/core/policy/patience.h"
 #include "lib/core/policy/reclaim.h"
 #include "lib/core/policy/recovery.h"
@@ -36,6 +37,7 @@ static unipool_block *rather_than_grow(unipool_pool_state *pool, const unipool_l
                                        const unipool_need *need) {
   if (is_owed(pool, need->size)) return NULL;
   unipool_gain gain = unipool_heap_gain(&pool->heap, need);
+  if (gain.needs_no_fence && unipool_outgrown_chunks_are_stuck(pool)) gain.needs_no_fence = 0;
   if (can_be_cut(pool, gain, need->size)) return NULL;
   if (unipool_patience_try_fence(pool, lane, need->size, gain)) {
     unipool_block *block = unipool_heap_take(&pool->heap, need, UNIPOOL_FENCED_TOO);
@@ -74,15 +76,18 @@ unipool_status unipool_supply(unipool_pool_state *pool, unipool_lane *lane,
                               const unipool_need *need, unipool_block **block, bool *from_driver) {
   bool may_fit = could_ever_fit(pool, need->size);
   *block = NULL;
+  unipool_need ample = *need;
   if (may_fit && may_reuse(pool, need)) {
-    *block = from_shelves(pool, lane, need);
-    if (!*block) *block = rather_than_grow(pool, lane, need);
+    ample.size = unipool_outgrown_size_to_reuse(pool, need);
+    *block = from_shelves(pool, lane, &ample);
+    if (!*block) *block = rather_than_grow(pool, lane, &ample);
+    if (!*block) ample.size = unipool_outgrown_size_to_pin(pool, &ample);
   }
   *from_driver = !*block;
   if (*block) return UNIPOOL_OK;
 
   unipool_status status =
-      may_fit ? unipool_grow(pool, need, UNIPOOL_IF_ROOM, block) : UNIPOOL_OUT_OF_MEMORY;
+      may_fit ? unipool_grow(pool, &ample, UNIPOOL_IF_ROOM, block) : UNIPOOL_OUT_OF_MEMORY;
   if (status == UNIPOOL_OUT_OF_MEMORY && may_fit && !need->dispensable)
     status = unipool_recover(pool, need->size, retry, &(attempt){need, block});
   return status;
