@@ -138,6 +138,25 @@ TEST_F(Host, RisingSizesInOneClassAreNotRoundedWhileTheDeviceIsIdle) {
   EXPECT_LT(stats(UNIPOOL_HOST).reserved_peak, 256 * kMiB);
 }
 
+TEST_F(Host, RisingSizesDoNotPileUpBesideAnotherFrameworksChunks) {
+  Gate gate(a);
+  for (size_t size = 65 * kMiB; size <= 128 * kMiB; size += 3 * kMiB) {
+    give(pinned(512 * kMiB));
+    give(pinned(64 * kMiB));
+    give(pinned(size, UNIPOOL_REUSE_IN_SIZE_CLASS));
+  }
+  EXPECT_TRUE(gate.holds());
+  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (512 + 64 + 2 * 128) * kMiB);
+}
+
+TEST_F(Host, OneOutgrownBlockDoesNotPadEveryBlockAfterIt) {
+  Gate gate(a);
+  give(pinned(33 * kMiB / 2, UNIPOOL_REUSE_IN_SIZE_CLASS));
+  for (int kept = 0; kept < 20; kept++) pinned(17 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS);
+  EXPECT_TRUE(gate.holds());
+  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (20 * 17 + 96) * kMiB);
+}
+
 TEST_F(Host, AGraphKeepsTheBlockThatItCopiesFrom) {
   for (bool recorded : {false, true}) {
     unsigned *source = pinned(kKiB);

@@ -121,9 +121,6 @@
  * a second for each GiB, so a step that reuses it must not lose it. */
 #define UNIPOOL_HOST_IDLE_PART 16
 #define UNIPOOL_HOST_IDLE_PERIOD (10 * UNIPOOL_SECOND)
-/* Under a limit, a block is rounded to a power of two only if that is at most this part of it.
- * A larger one could take the room of a request that would have fitted. */
-#define UNIPOOL_ROUNDED_BLOCKS_PER_LIMIT 16
 
 /* The monitor */
 

@@ -65,6 +65,8 @@ typedef struct unipool_pool_state {
   unipool_hand_back_state hand_back;
   unipool_shortages shortages;
   unipool_lanes lanes;
+  /* Idle bytes that have earned their rounding: on the fenced shelf, then in each size class. */
+  _Atomic uint64_t outgrown[64];
 } unipool_pool_state;
 
 extern _Atomic(unipool_pool_state *) unipool_pools[UNIPOOL_MAX_DEVICES];

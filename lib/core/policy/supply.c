@@ -37,7 +37,8 @@ static unipool_block *rather_than_grow(unipool_pool_state *pool, const unipool_l
                                        const unipool_need *need) {
   if (is_owed(pool, need->size)) return NULL;
   unipool_gain gain = unipool_heap_gain(&pool->heap, need);
-  if (gain.needs_no_fence && unipool_outgrown_chunks_are_stuck(pool)) gain.needs_no_fence = 0;
+  if (gain.needs_no_fence && pool->backing.pool && unipool_outgrown_chunks_are_stuck(pool))
+    gain.needs_no_fence = 0;
   if (can_be_cut(pool, gain, need->size)) return NULL;
   if (unipool_patience_try_fence(pool, lane, need->size, gain)) {
     unipool_block *block = unipool_heap_take(&pool->heap, need, UNIPOOL_FENCED_TOO);
@@ -88,6 +89,8 @@ unipool_status unipool_supply(unipool_pool_state *pool, unipool_lane *lane,
 
   unipool_status status =
       may_fit ? unipool_grow(pool, &ample, UNIPOOL_IF_ROOM, block) : UNIPOOL_OUT_OF_MEMORY;
+  if (status == UNIPOOL_OUT_OF_MEMORY && ample.size > need->size)
+    status = unipool_grow(pool, need, UNIPOOL_IF_ROOM, block);
   if (status == UNIPOOL_OUT_OF_MEMORY && may_fit && !need->dispensable)
     status = unipool_recover(pool, need->size, retry, &(attempt){need, block});
   return status;
