@@ -16,6 +16,12 @@ void *pinned(size_t size) {
   return ptr;
 }
 
+void *pinned(size_t size, unipool_host_reuse reuse) {
+  void *ptr = nullptr;
+  MUST(unipool_adapter_host_alloc(&ptr, size, 0, reuse, 0));
+  return ptr;
+}
+
 void give(void *ptr) { MUST(unipool_host_free(ptr, UNIPOOL_NO_STREAM)); }
 
 TEST(HostPlatform, AnOlderDriverPinsEachChunkOnce) {
@@ -38,12 +44,43 @@ TEST(HostPlatform, RisingSizesDoNotPileUpOnAnOlderDriverWhileTheDeviceIsBusy) {
 
 TEST(HostPlatform, BesideASpillAChunkThatCannotGoBackServesSmallerSizes) {
   use_device();
-  void *spilled = nullptr;
-  MUST(unipool_adapter_host_alloc(&spilled, kMiB, 0, UNIPOOL_REUSE_NEVER, 0));
+  pinned(kMiB, UNIPOOL_REUSE_NEVER);
   give(pinned(256 * kMiB));
   Gate gate(new_stream());
   for (size_t size = 130 * kMiB; size < 200 * kMiB; size += 10 * kMiB) give(pinned(size));
   EXPECT_EQ(stats(UNIPOOL_HOST).reserved, (256 + 1) * kMiB);
+}
+
+TEST(HostPlatform, BesideASpillASmallRequestStrandsNoLargeChunk) {
+  use_device();
+  pinned(kMiB, UNIPOOL_REUSE_NEVER);
+  give(pinned(512 * kMiB));
+  Gate gate(new_stream());
+  pinned(2 * kMiB);
+  pinned(512 * kMiB);
+  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (1 + 512 + 32) * kMiB);
+}
+
+TEST(HostPlatform, BesideASpillARequestThatFitsAnIdleChunkWaitsForNoFence) {
+  use_device();
+  pinned(kMiB, UNIPOOL_REUSE_NEVER);
+  void *idle = pinned(256 * kMiB);
+  give(pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE));
+  give(idle);
+  Gate gate(new_stream());
+  uint64_t polls = fake_cuda_calls("cuTexObjectCreate");
+  EXPECT_EQ(pinned(100 * kMiB), idle);
+  EXPECT_LT(fake_cuda_calls("cuTexObjectCreate") - polls,
+            60U);  // a glance at the device takes a few
+}
+
+TEST(HostPlatform, ABlockThatNeedsAFenceIsNotRounded) {
+  set_variable("FAKE_CUDA_VERSION", 12040);
+  use_device();
+  give(pinned(100 * kMiB));
+  Gate gate(new_stream());
+  pinned(130 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
+  EXPECT_EQ(stats(UNIPOOL_HOST).reserved, (100 + 130) * kMiB);
 }
 
 TEST(HostPlatform, RoundingTakesNoRoomThatALimitLeavesForOthers) {

@@ -75,6 +75,7 @@ static unipool_status obtain(unipool_pool_state *pool, const unipool_request *re
   }
   bool from_driver;
   need.dispensable = dispensable;
+  need.needs_fence = reuse == UNIPOOL_REUSE_AFTER_FENCE;
   UNIPOOL_TRY(unipool_supply(pool, lane, &need, block, &from_driver));
   unipool_request_count_new(pool, lane, *block, request, from_driver);
   return UNIPOOL_OK;

@@ -121,6 +121,8 @@
  * a second for each GiB, so a step that reuses it must not lose it. */
 #define UNIPOOL_HOST_IDLE_PART 16
 #define UNIPOOL_HOST_IDLE_PERIOD (10 * UNIPOOL_SECOND)
+/* An empty chunk that cannot go back yet serves requests down to this part of it. */
+#define UNIPOOL_HOST_LOOSEST_PART 4
 
 /* The monitor */
 

@@ -30,6 +30,7 @@ typedef struct unipool_need {
   /* The driver refuses memory of a pool on the host as the device's side of a copy. */
   bool as_device_memory;
   bool dispensable; /* its caller can do without, so it is not worth a recovery */
+  bool needs_fence; /* nobody can reuse it before one, so padding it would gain nothing */
 } unipool_need;
 
 static inline unipool_tier unipool_tier_of(size_t size) {

@@ -25,6 +25,12 @@ static bool is_dwarfed(const unipool_profile *profile, const unipool_chunk *chun
          size < chunk->size / UNIPOOL_DWARFED_PART >> unipool_min(profile->leniency, 63);
 }
 
+/* The size that the chunk was made for would have to be pinned a second time. */
+static bool strands_pinned_chunk(const unipool_block *idle, size_t size) {
+  return idle->device == UNIPOOL_HOST && idle->shelf->kind == UNIPOOL_FOR_ANYONE &&
+         size < idle->chunk->size / UNIPOOL_HOST_LOOSEST_PART;
+}
+
 static size_t waste(const unipool_chunk *chunk, size_t size) {
   return unipool_excess(chunk->size - size, size / UNIPOOL_SNUG_PART);
 }
@@ -36,7 +42,7 @@ bool unipool_profile_refuses(unipool_profile *profile, const unipool_block *idle
   unipool_cutting cutting = chunk->kind == UNIPOOL_FROM_HOST ? UNIPOOL_CUT_NEVER : profile->cutting;
   /* What a graph has used goes to no one else, so it cannot be cut anew. */
   if (cutting == UNIPOOL_CUT_NEVER || idle->shelf->kind == UNIPOOL_FOR_A_GRAPH) return false;
-  bool refuses = is_dwarfed(profile, chunk, size);
+  bool refuses = is_dwarfed(profile, chunk, size) || (loosely && strands_pinned_chunk(idle, size));
   if (!refuses && !loosely) {
     refuses = cutting == UNIPOOL_CUT_ALWAYS && idle->shelf->kind == UNIPOOL_FOR_ANYONE
                   ? waste(chunk, size) > profile->leniency * (held / UNIPOOL_LENIENCY_PART)

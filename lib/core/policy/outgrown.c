@@ -15,7 +15,7 @@ static bool has_a_lane(const unipool_pool_state *pool, const unipool_need *need)
 /* Each idle block earns one rounding, or one leftover would pad every block after it. Under a limit
  * none does, since no fence gets padding back for a request that would have fitted. */
 static size_t rounded_if_outgrown(unipool_pool_state *pool, const unipool_need *need) {
-  if (pool->settings.limit) return need->size;
+  if (pool->settings.limit || need->needs_fence) return need->size;
   int doublings = unipool_doublings(need->size);
   _Atomic uint64_t *spent = &pool->outgrown[has_a_lane(pool, need) ? doublings : 0];
   uint64_t idle = unipool_heap_idle_at_home(&pool->heap, need);

@@ -37,9 +37,11 @@ static unipool_block *rather_than_grow(unipool_pool_state *pool, const unipool_l
                                        const unipool_need *need) {
   if (is_owed(pool, need->size)) return NULL;
   unipool_gain gain = unipool_heap_gain(&pool->heap, need);
-  if (gain.needs_no_fence && pool->backing.pool && unipool_outgrown_chunks_are_stuck(pool))
-    gain.needs_no_fence = 0;
-  if (can_be_cut(pool, gain, need->size)) return NULL;
+  if (can_be_cut(pool, gain, need->size)) {
+    bool stuck =
+        gain.needs_no_fence && pool->backing.pool && unipool_outgrown_chunks_are_stuck(pool);
+    return stuck ? unipool_heap_take(&pool->heap, need, UNIPOOL_LOOSE_FIT) : NULL;
+  }
   if (unipool_patience_try_fence(pool, lane, need->size, gain)) {
     unipool_block *block = unipool_heap_take(&pool->heap, need, UNIPOOL_FENCED_TOO);
     if (block || can_be_cut(pool, unipool_heap_gain(&pool->heap, need), need->size)) return block;
