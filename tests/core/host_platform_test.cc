@@ -74,6 +74,28 @@ TEST(HostPlatform, BesideASpillARequestThatFitsAnIdleChunkWaitsForNoFence) {
             60U);  // a glance at the device takes a few
 }
 
+TEST(HostPlatform, BesideASpillChunksThatAreTooSmallDoNotStandInForAFence) {
+  use_device();
+  pinned(kMiB, UNIPOOL_REUSE_NEVER);
+  void *smaller[] = {pinned(40 * kMiB), pinned(40 * kMiB)};
+  void *needs_fence = pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
+  for (void *ptr : smaller) give(ptr);
+  give(needs_fence);
+  uint64_t held = stats(UNIPOOL_HOST).reserved;
+  Gate gate(new_stream(), 50ms);
+  pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
+  EXPECT_EQ(stats(UNIPOOL_HOST).reserved_peak, held);
+}
+
+TEST(HostPlatform, AnIdleChunkSmallerThanANewOneServesAnySizeThatWouldShareOne) {
+  use_device();
+  void *idle = pinned(20 * kMiB);
+  give(idle);
+  uint64_t asked = fake_cuda_calls("cuMemAllocFromPoolAsync");
+  EXPECT_EQ(pinned(2 * kMiB), idle);
+  EXPECT_EQ(fake_cuda_calls("cuMemAllocFromPoolAsync"), asked);
+}
+
 TEST(HostPlatform, ABlockThatNeedsAFenceIsNotRounded) {
   set_variable("FAKE_CUDA_VERSION", 12040);
   use_device();

@@ -25,9 +25,11 @@ static bool is_dwarfed(const unipool_profile *profile, const unipool_chunk *chun
          size < chunk->size / UNIPOOL_DWARFED_PART >> unipool_min(profile->leniency, 63);
 }
 
-/* The size that the chunk was made for would have to be pinned a second time. */
+/* The size that the chunk was made for would have to be pinned a second time. Up to a granule, a
+ * new chunk would cost as much. */
 static bool strands_pinned_chunk(const unipool_block *idle, size_t size) {
   return idle->device == UNIPOOL_HOST && idle->shelf->kind == UNIPOOL_FOR_ANYONE &&
+         idle->chunk->size > UNIPOOL_GRANULE &&
          size < idle->chunk->size / UNIPOOL_HOST_LOOSEST_PART;
 }
 

@@ -40,7 +40,10 @@ static unipool_block *rather_than_grow(unipool_pool_state *pool, const unipool_l
   if (can_be_cut(pool, gain, need->size)) {
     bool stuck =
         gain.needs_no_fence && pool->backing.pool && unipool_outgrown_chunks_are_stuck(pool);
-    return stuck ? unipool_heap_take(&pool->heap, need, UNIPOOL_LOOSE_FIT) : NULL;
+    if (!stuck) return NULL;
+    unipool_block *block = unipool_heap_take(&pool->heap, need, UNIPOOL_LOOSE_FIT);
+    gain.needs_no_fence = 0; /* the driver gets none of them to cut from */
+    if (block || can_be_cut(pool, gain, need->size)) return block;
   }
   if (unipool_patience_try_fence(pool, lane, need->size, gain)) {
     unipool_block *block = unipool_heap_take(&pool->heap, need, UNIPOOL_FENCED_TOO);
