@@ -13,12 +13,8 @@ using namespace support;
 using Host = OnDevice;
 
 unsigned *pinned(size_t size, unipool_host_reuse reuse = UNIPOOL_REUSE_AFTER_STREAMS) {
-  void *ptr = nullptr;
-  MUST(unipool_adapter_host_alloc(&ptr, size, 0, reuse, 0));
-  return static_cast<unsigned *>(ptr);
+  return static_cast<unsigned *>(pinned_with(size, reuse));
 }
-
-void give(void *ptr, CUstream stream = UNIPOOL_NO_STREAM) { MUST(unipool_host_free(ptr, stream)); }
 
 void upload(void *to, const void *from, CUstream stream) {
   MUST(cuMemcpyHtoDAsync_v2(address(to), from, sizeof(unsigned), stream));

@@ -16,14 +16,6 @@ void *pinned(size_t size) {
   return ptr;
 }
 
-void *pinned(size_t size, unipool_host_reuse reuse) {
-  void *ptr = nullptr;
-  MUST(unipool_adapter_host_alloc(&ptr, size, 0, reuse, 0));
-  return ptr;
-}
-
-void give(void *ptr) { MUST(unipool_host_free(ptr, UNIPOOL_NO_STREAM)); }
-
 TEST(HostPlatform, AnOlderDriverPinsEachChunkOnce) {
   set_variable("FAKE_CUDA_VERSION", 11020);
   for (size_t size : {100 * kMiB, 40 * kMiB, 12 * kMiB, 99 * kMiB}) give(pinned(size));
@@ -44,7 +36,7 @@ TEST(HostPlatform, RisingSizesDoNotPileUpOnAnOlderDriverWhileTheDeviceIsBusy) {
 
 TEST(HostPlatform, BesideASpillAChunkThatCannotGoBackServesSmallerSizes) {
   use_device();
-  pinned(kMiB, UNIPOOL_REUSE_NEVER);
+  pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
   give(pinned(256 * kMiB));
   Gate gate(new_stream());
   for (size_t size = 130 * kMiB; size < 200 * kMiB; size += 10 * kMiB) give(pinned(size));
@@ -53,7 +45,7 @@ TEST(HostPlatform, BesideASpillAChunkThatCannotGoBackServesSmallerSizes) {
 
 TEST(HostPlatform, BesideASpillASmallRequestStrandsNoLargeChunk) {
   use_device();
-  pinned(kMiB, UNIPOOL_REUSE_NEVER);
+  pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
   give(pinned(512 * kMiB));
   Gate gate(new_stream());
   pinned(2 * kMiB);
@@ -63,9 +55,9 @@ TEST(HostPlatform, BesideASpillASmallRequestStrandsNoLargeChunk) {
 
 TEST(HostPlatform, BesideASpillARequestThatFitsAnIdleChunkWaitsForNoFence) {
   use_device();
-  pinned(kMiB, UNIPOOL_REUSE_NEVER);
+  pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
   void *idle = pinned(256 * kMiB);
-  give(pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE));
+  give(pinned_with(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE));
   give(idle);
   Gate gate(new_stream());
   uint64_t polls = fake_cuda_calls("cuTexObjectCreate");
@@ -76,14 +68,14 @@ TEST(HostPlatform, BesideASpillARequestThatFitsAnIdleChunkWaitsForNoFence) {
 
 TEST(HostPlatform, BesideASpillChunksThatAreTooSmallDoNotStandInForAFence) {
   use_device();
-  pinned(kMiB, UNIPOOL_REUSE_NEVER);
+  pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
   void *smaller[] = {pinned(40 * kMiB), pinned(40 * kMiB)};
-  void *needs_fence = pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
+  void *needs_fence = pinned_with(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
   for (void *ptr : smaller) give(ptr);
   give(needs_fence);
   uint64_t held = stats(UNIPOOL_HOST).reserved;
   Gate gate(new_stream(), 50ms);
-  pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
+  pinned_with(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
   EXPECT_EQ(stats(UNIPOOL_HOST).reserved_peak, held);
 }
 
@@ -101,7 +93,7 @@ TEST(HostPlatform, ABlockThatNeedsAFenceIsNotRounded) {
   use_device();
   give(pinned(100 * kMiB));
   Gate gate(new_stream());
-  pinned(130 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
+  pinned_with(130 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
   EXPECT_EQ(stats(UNIPOOL_HOST).reserved, (100 + 130) * kMiB);
 }
 
@@ -258,9 +250,7 @@ TEST(HostPlatform, ACallerThatCanDoWithoutIsRefusedAtOnce) {
 
 TEST(HostPlatform, AShortWaitForAnotherOwnersBlockIsPreferredToPinningMore) {
   use_device();
-  void *ptr = nullptr;
-  MUST(unipool_adapter_host_alloc(&ptr, 768 * kMiB, 0, UNIPOOL_REUSE_IN_SIZE_CLASS, 0));
-  give(ptr);
+  give(pinned_with(768 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS));
   Gate busy(new_stream(), 20ms);
   pinned(768 * kMiB);
   EXPECT_EQ(stats(UNIPOOL_HOST).reserved, 768 * kMiB);

@@ -129,11 +129,7 @@ TEST_F(Placement, IdleChunksThatWereSentAwayDoNotMakeThePoolGrow) {
   EXPECT_LE(stats().reserved_peak, (8 * 64 + 500 + 64) * kMiB);
 }
 
-void pin_and_free(size_t size, unipool_host_reuse reuse) {
-  void *ptr = nullptr;
-  MUST(unipool_adapter_host_alloc(&ptr, size, 0, reuse, 0));
-  MUST(unipool_host_free(ptr, UNIPOOL_NO_STREAM));
-}
+void pin_and_free(size_t size, unipool_host_reuse reuse) { give(pinned_with(size, reuse)); }
 
 TEST_F(Placement, ALoopOfTwoPinnedSizesSettles) {
   for (auto reuse : {UNIPOOL_REUSE_AFTER_STREAMS, UNIPOOL_REUSE_IN_SIZE_CLASS}) {

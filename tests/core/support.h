@@ -81,6 +81,16 @@ inline CUstream new_stream(unsigned flags = CU_STREAM_NON_BLOCKING) {
   return stream;
 }
 
+inline void *pinned_with(size_t size, unipool_host_reuse reuse) {
+  void *ptr = nullptr;
+  MUST(unipool_adapter_host_alloc(&ptr, size, 0, reuse, 0));
+  return ptr;
+}
+
+inline void give(void *ptr, CUstream stream = UNIPOOL_NO_STREAM) {
+  MUST(unipool_host_free(ptr, stream));
+}
+
 inline CUdeviceptr address(const void *ptr) { return reinterpret_cast<CUdeviceptr>(ptr); }
 
 inline void *alloc(size_t size, CUstream stream = nullptr, int device = 0) {
