@@ -149,8 +149,9 @@ def test_cupys_rising_sizes_reuse_memory_while_the_device_is_busy(cupy):
 
     addresses = {address(65)}
     stream = cupy.cuda.Stream(non_blocking=True)
-    with Gate(stream.ptr):
+    with Gate(stream.ptr, longest=10) as gate:
         addresses |= {address(size) for size in range(68, 129, 3)}
+        assert gate.holds()
     assert len(addresses) <= 2
 
 
