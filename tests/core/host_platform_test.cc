@@ -66,9 +66,7 @@ TEST(HostPlatform, BesideASpillARequestThatFitsAnIdleChunkWaitsForNoFence) {
             60U);  // a glance at the device takes a few
 }
 
-TEST(HostPlatform, BesideASpillChunksThatAreTooSmallDoNotStandInForAFence) {
-  use_device();
-  pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
+void expect_a_fence_despite_smaller_idle_chunks() {
   void *smaller[] = {pinned(40 * kMiB), pinned(40 * kMiB)};
   void *needs_fence = pinned_with(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
   for (void *ptr : smaller) give(ptr);
@@ -79,6 +77,18 @@ TEST(HostPlatform, BesideASpillChunksThatAreTooSmallDoNotStandInForAFence) {
   EXPECT_EQ(stats(UNIPOOL_HOST).reserved_peak, held);
 }
 
+TEST(HostPlatform, BesideASpillChunksThatAreTooSmallDoNotStandInForAFence) {
+  use_device();
+  pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
+  expect_a_fence_despite_smaller_idle_chunks();
+}
+
+TEST(HostPlatform, OnAnOlderDriverChunksThatAreTooSmallDoNotStandInForAFence) {
+  set_variable("FAKE_CUDA_VERSION", 12040);
+  use_device();
+  expect_a_fence_despite_smaller_idle_chunks();
+}
+
 TEST(HostPlatform, AnIdleChunkSmallerThanANewOneServesAnySizeThatWouldShareOne) {
   use_device();
   void *idle = pinned(20 * kMiB);
@@ -86,6 +96,16 @@ TEST(HostPlatform, AnIdleChunkSmallerThanANewOneServesAnySizeThatWouldShareOne) 
   uint64_t asked = fake_cuda_calls("cuMemAllocFromPoolAsync");
   EXPECT_EQ(pinned(2 * kMiB), idle);
   EXPECT_EQ(fake_cuda_calls("cuMemAllocFromPoolAsync"), asked);
+}
+
+TEST(HostPlatform, SharingASmallChunkIsNoReasonToSplitALargeOne) {
+  use_device();
+  give(pinned(30 * kMiB));
+  for (int lap = 0; lap < 4; lap++) give(pinned(2 * kMiB));
+  give(pinned(512 * kMiB));
+  pinned(2 * kMiB);
+  pinned(512 * kMiB);
+  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (512 + 64) * kMiB);
 }
 
 TEST(HostPlatform, ABlockThatNeedsAFenceIsNotRounded) {

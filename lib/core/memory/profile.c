@@ -25,12 +25,15 @@ static bool is_dwarfed(const unipool_profile *profile, const unipool_chunk *chun
          size < chunk->size / UNIPOOL_DWARFED_PART >> unipool_min(profile->leniency, 63);
 }
 
-/* The size that the chunk was made for would have to be pinned a second time. Up to a granule, a
- * new chunk would cost as much. */
+/* Up to a granule, a new chunk would cost as much. */
+static bool is_cheapest_to_share(const unipool_block *idle) {
+  return idle->device == UNIPOOL_HOST && idle->chunk->size <= UNIPOOL_GRANULE;
+}
+
+/* The size that the chunk was made for would have to be pinned a second time. */
 static bool strands_pinned_chunk(const unipool_block *idle, size_t size) {
   return idle->device == UNIPOOL_HOST && idle->shelf->kind == UNIPOOL_FOR_ANYONE &&
-         idle->chunk->size > UNIPOOL_GRANULE &&
-         size < idle->chunk->size / UNIPOOL_HOST_LOOSEST_PART;
+         !is_cheapest_to_share(idle) && size < idle->chunk->size / UNIPOOL_HOST_LOOSEST_PART;
 }
 
 static size_t waste(const unipool_chunk *chunk, size_t size) {
@@ -78,7 +81,9 @@ void unipool_profile_note_cut(unipool_profile *profile, size_t size) {
 }
 
 /* The device has stayed busy, and is likely to do so again. */
-void unipool_profile_note_overruled(unipool_profile *profile, size_t size) {
+void unipool_profile_note_overruled(unipool_profile *profile, const unipool_block *idle,
+                                    size_t size) {
+  if (is_cheapest_to_share(idle)) return; /* it is taken on an idle device too */
   if (profile->refused == size) profile->leniency += UNIPOOL_LENIENCY_PART / 4;
 }
 

@@ -38,9 +38,7 @@ static unipool_block *rather_than_grow(unipool_pool_state *pool, const unipool_l
   if (is_owed(pool, need->size)) return NULL;
   unipool_gain gain = unipool_heap_gain(&pool->heap, need);
   if (can_be_cut(pool, gain, need->size)) {
-    bool stuck =
-        gain.needs_no_fence && pool->backing.pool && unipool_outgrown_chunks_are_stuck(pool);
-    if (!stuck) return NULL;
+    if (!gain.needs_no_fence || !unipool_outgrown_chunks_are_stuck(pool)) return NULL;
     unipool_block *block = unipool_heap_take(&pool->heap, need, UNIPOOL_LOOSE_FIT);
     gain.needs_no_fence = 0; /* the driver gets none of them to cut from */
     if (block || can_be_cut(pool, gain, need->size)) return block;
