@@ -108,6 +108,19 @@ TEST(HostPlatform, SharingASmallChunkIsNoReasonToSplitALargeOne) {
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (512 + 64) * kMiB);
 }
 
+TEST(HostPlatform, ALoopOfSizesThatShareASmallChunkSettles) {
+  use_device();
+  auto ten_laps = [] {
+    for (int lap = 0; lap < 10; lap++) {
+      for (size_t size : {30 * kMiB, 2 * kMiB, 12 * kMiB}) give(pinned(size));
+    }
+  };
+  ten_laps();
+  uint64_t calls = fake_cuda_calls(nullptr);
+  ten_laps();
+  EXPECT_EQ(fake_cuda_calls(nullptr), calls);
+}
+
 TEST(HostPlatform, ABlockThatNeedsAFenceIsNotRounded) {
   set_variable("FAKE_CUDA_VERSION", 12040);
   use_device();

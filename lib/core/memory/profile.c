@@ -25,15 +25,10 @@ static bool is_dwarfed(const unipool_profile *profile, const unipool_chunk *chun
          size < chunk->size / UNIPOOL_DWARFED_PART >> unipool_min(profile->leniency, 63);
 }
 
-/* Up to a granule, a new chunk would cost as much. */
-static bool is_cheapest_to_share(const unipool_block *idle) {
-  return idle->device == UNIPOOL_HOST && idle->chunk->size <= UNIPOOL_GRANULE;
-}
-
 /* The size that the chunk was made for would have to be pinned a second time. */
 static bool strands_pinned_chunk(const unipool_block *idle, size_t size) {
   return idle->device == UNIPOOL_HOST && idle->shelf->kind == UNIPOOL_FOR_ANYONE &&
-         !is_cheapest_to_share(idle) && size < idle->chunk->size / UNIPOOL_HOST_LOOSEST_PART;
+         size < idle->chunk->size / UNIPOOL_HOST_LOOSEST_PART;
 }
 
 static size_t waste(const unipool_chunk *chunk, size_t size) {
@@ -47,6 +42,8 @@ bool unipool_profile_refuses(unipool_profile *profile, const unipool_block *idle
   unipool_cutting cutting = chunk->kind == UNIPOOL_FROM_HOST ? UNIPOOL_CUT_NEVER : profile->cutting;
   /* What a graph has used goes to no one else, so it cannot be cut anew. */
   if (cutting == UNIPOOL_CUT_NEVER || idle->shelf->kind == UNIPOOL_FOR_A_GRAPH) return false;
+  /* Up to a granule, a new pinned chunk would cost as much. */
+  if (idle->device == UNIPOOL_HOST && chunk->size <= UNIPOOL_GRANULE) return false;
   bool refuses = is_dwarfed(profile, chunk, size) || (loosely && strands_pinned_chunk(idle, size));
   if (!refuses && !loosely) {
     refuses = cutting == UNIPOOL_CUT_ALWAYS && idle->shelf->kind == UNIPOOL_FOR_ANYONE
@@ -81,9 +78,7 @@ void unipool_profile_note_cut(unipool_profile *profile, size_t size) {
 }
 
 /* The device has stayed busy, and is likely to do so again. */
-void unipool_profile_note_overruled(unipool_profile *profile, const unipool_block *idle,
-                                    size_t size) {
-  if (is_cheapest_to_share(idle)) return; /* it is taken on an idle device too */
+void unipool_profile_note_overruled(unipool_profile *profile, size_t size) {
   if (profile->refused == size) profile->leniency += UNIPOOL_LENIENCY_PART / 4;
 }
 

@@ -38,8 +38,7 @@ bool unipool_profile_keeps_out(const unipool_profile *profile, const unipool_chu
 
 /* What has come of a request that may have been refused, before its block is taken. */
 void unipool_profile_note_cut(unipool_profile *profile, size_t size);
-void unipool_profile_note_overruled(unipool_profile *profile, const unipool_block *idle,
-                                    size_t size);
+void unipool_profile_note_overruled(unipool_profile *profile, size_t size);
 
 void unipool_profile_note_taken(unipool_profile *profile, const unipool_block *block);
 void unipool_profile_note_returned(unipool_profile *profile, const unipool_block *block);
