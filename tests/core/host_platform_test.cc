@@ -121,6 +121,15 @@ TEST(HostPlatform, ALoopOfSizesThatShareASmallChunkSettles) {
   EXPECT_EQ(fake_cuda_calls(nullptr), calls);
 }
 
+TEST(HostPlatform, ALargeBlockStrandsNoSmallChunkUnderALimit) {
+  use_device();
+  MUST(wrap_set_option("host_limit", "64MiB"));
+  give(pinned(32 * kMiB));
+  pinned(11 * kMiB);
+  void *ptr = nullptr;
+  EXPECT_EQ(unipool_host_alloc(&ptr, 40 * kMiB), UNIPOOL_OK);
+}
+
 TEST(HostPlatform, ABlockThatNeedsAFenceIsNotRounded) {
   set_variable("FAKE_CUDA_VERSION", 12040);
   use_device();

@@ -25,6 +25,12 @@ static bool is_dwarfed(const unipool_profile *profile, const unipool_chunk *chun
          size < chunk->size / UNIPOOL_DWARFED_PART >> unipool_min(profile->leniency, 63);
 }
 
+/* A new chunk for a medium block would pin a whole granule. A larger block gets its own size. */
+static bool is_cheapest_to_share(const unipool_block *idle, size_t size) {
+  return idle->device == UNIPOOL_HOST && idle->chunk->size <= UNIPOOL_GRANULE &&
+         size <= UNIPOOL_LARGEST_MEDIUM;
+}
+
 /* The size that the chunk was made for would have to be pinned a second time. */
 static bool strands_pinned_chunk(const unipool_block *idle, size_t size) {
   return idle->device == UNIPOOL_HOST && idle->shelf->kind == UNIPOOL_FOR_ANYONE &&
@@ -42,8 +48,7 @@ bool unipool_profile_refuses(unipool_profile *profile, const unipool_block *idle
   unipool_cutting cutting = chunk->kind == UNIPOOL_FROM_HOST ? UNIPOOL_CUT_NEVER : profile->cutting;
   /* What a graph has used goes to no one else, so it cannot be cut anew. */
   if (cutting == UNIPOOL_CUT_NEVER || idle->shelf->kind == UNIPOOL_FOR_A_GRAPH) return false;
-  /* Up to a granule, a new pinned chunk would cost as much. */
-  if (idle->device == UNIPOOL_HOST && chunk->size <= UNIPOOL_GRANULE) return false;
+  if (is_cheapest_to_share(idle, size)) return false;
   bool refuses = is_dwarfed(profile, chunk, size) || (loosely && strands_pinned_chunk(idle, size));
   if (!refuses && !loosely) {
     refuses = cutting == UNIPOOL_CUT_ALWAYS && idle->shelf->kind == UNIPOOL_FOR_ANYONE
