@@ -108,6 +108,18 @@ TEST(HostPlatform, SharingASmallChunkIsNoReasonToSplitALargeOne) {
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (512 + 64) * kMiB);
 }
 
+TEST(HostPlatform, ASmallChunkThatCannotBeCutAnewIsNoReasonToSplitALargeOne) {
+  use_device();
+  MUST(wrap_set_option("host_limit", "1GiB"));
+  give(pinned(30 * kMiB));
+  for (int lap = 0; lap < 4; lap++) give(pinned(12 * kMiB));
+  pinned(256 * kMiB);
+  give(pinned(512 * kMiB));
+  pinned(2 * kMiB);
+  void *ptr = nullptr;
+  EXPECT_EQ(unipool_host_alloc(&ptr, 512 * kMiB), UNIPOOL_OK);
+}
+
 TEST(HostPlatform, ALoopOfSizesThatShareASmallChunkSettles) {
   use_device();
   auto ten_laps = [] {

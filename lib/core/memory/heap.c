@@ -212,7 +212,7 @@ unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_need *need,
   lock(heap);
   unipool_block *block = has_records(heap) ? find(heap, own_shelf(need), need->size, reach) : NULL;
   if (block && reach == UNIPOOL_LOOSE_FIT)
-    unipool_profile_note_overruled(&heap->profile, need->size);
+    unipool_profile_note_overruled(&heap->profile, block, need->size);
   if (block) block = take_from(heap, block, need);
   unlock(heap);
   return block;

@@ -25,10 +25,15 @@ static bool is_dwarfed(const unipool_profile *profile, const unipool_chunk *chun
          size < chunk->size / UNIPOOL_DWARFED_PART >> unipool_min(profile->leniency, 63);
 }
 
+static bool is_in_small_pinned_chunk(const unipool_block *idle) {
+  return idle->device == UNIPOOL_HOST && idle->chunk->size <= UNIPOOL_GRANULE;
+}
+
 /* A new chunk for a medium block would pin a whole granule. A larger block gets its own size. */
-static bool is_cheapest_to_share(const unipool_block *idle, size_t size) {
-  return idle->device == UNIPOOL_HOST && idle->chunk->size <= UNIPOOL_GRANULE &&
-         size <= UNIPOOL_LARGEST_MEDIUM;
+static bool is_cheapest_to_share(const unipool_profile *profile, const unipool_block *idle,
+                                 size_t size) {
+  return is_in_small_pinned_chunk(idle) &&
+         (size <= UNIPOOL_LARGEST_MEDIUM || profile->shares_small_pinned_chunks);
 }
 
 /* The size that the chunk was made for would have to be pinned a second time. */
@@ -48,7 +53,7 @@ bool unipool_profile_refuses(unipool_profile *profile, const unipool_block *idle
   unipool_cutting cutting = chunk->kind == UNIPOOL_FROM_HOST ? UNIPOOL_CUT_NEVER : profile->cutting;
   /* What a graph has used goes to no one else, so it cannot be cut anew. */
   if (cutting == UNIPOOL_CUT_NEVER || idle->shelf->kind == UNIPOOL_FOR_A_GRAPH) return false;
-  if (is_cheapest_to_share(idle, size)) return false;
+  if (is_cheapest_to_share(profile, idle, size)) return false;
   bool refuses = is_dwarfed(profile, chunk, size) || (loosely && strands_pinned_chunk(idle, size));
   if (!refuses && !loosely) {
     refuses = cutting == UNIPOOL_CUT_ALWAYS && idle->shelf->kind == UNIPOOL_FOR_ANYONE
@@ -82,9 +87,17 @@ void unipool_profile_note_cut(unipool_profile *profile, size_t size) {
   profile->refused_before[profile->refusals++ % UNIPOOL_REFUSALS_REMEMBERED] = request;
 }
 
-/* The device has stayed busy, and is likely to do so again. */
-void unipool_profile_note_overruled(unipool_profile *profile, size_t size) {
-  if (profile->refused == size) profile->leniency += UNIPOOL_LENIENCY_PART / 4;
+/* The device has stayed busy, and is likely to do so again. A small pinned chunk is taken on an
+ * idle device too, since the driver cuts nothing from less than a granule. That is no reason to
+ * split large ones. */
+void unipool_profile_note_overruled(unipool_profile *profile, const unipool_block *idle,
+                                    size_t size) {
+  if (profile->refused != size) return;
+  if (is_in_small_pinned_chunk(idle)) {
+    profile->shares_small_pinned_chunks = true;
+  } else {
+    profile->leniency += UNIPOOL_LENIENCY_PART / 4;
+  }
 }
 
 static bool is_followed(const unipool_chunk *chunk) {
@@ -114,4 +127,5 @@ void unipool_profile_forget(unipool_profile *profile) {
   memset(profile->most_bytes, 0, sizeof profile->most_bytes);
   memset(profile->refused_before, 0, sizeof profile->refused_before);
   profile->leniency = 0;
+  profile->shares_small_pinned_chunks = false;
 }

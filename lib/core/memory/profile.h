@@ -15,6 +15,7 @@ typedef enum unipool_cutting {
 
 typedef struct unipool_profile {
   unipool_cutting cutting;
+  bool shares_small_pinned_chunks;
   _Atomic uint64_t largest_replaceable; /* a larger chunk may have no room for a second one */
   uint64_t blocks;                      /* that are off the shelves */
   uint64_t bytes;
@@ -38,7 +39,8 @@ bool unipool_profile_keeps_out(const unipool_profile *profile, const unipool_chu
 
 /* What has come of a request that may have been refused, before its block is taken. */
 void unipool_profile_note_cut(unipool_profile *profile, size_t size);
-void unipool_profile_note_overruled(unipool_profile *profile, size_t size);
+void unipool_profile_note_overruled(unipool_profile *profile, const unipool_block *idle,
+                                    size_t size);
 
 void unipool_profile_note_taken(unipool_profile *profile, const unipool_block *block);
 void unipool_profile_note_returned(unipool_profile *profile, const unipool_block *block);
