@@ -163,12 +163,40 @@ def test_a_launch_finds_room_for_a_large_stack(control):
 
 
 @controlled
+def test_a_launch_finds_room_for_its_librarys_variables(control):
+    torch, _ones, _weights = start(control)
+    source = b""".version 7.0
+        .target sm_75
+        .address_size 64
+        .visible .global .align 4 .b8 table[67108864];
+        .visible .entry mark() { st.global.u32 [table], 1; ret; }"""
+    driver = ctypes.CDLL("libcuda.so.1")
+    library, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+    no_options = (None, None, 0) * 2
+    assert driver.cuLibraryLoadData(ctypes.byref(library), source, *no_options) == 0
+    assert driver.cuLibraryGetKernel(ctypes.byref(kernel), library, b"mark") == 0
+    launch = partial(driver.cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
+    fill_the_card_with_cache(torch)
+    assert launch() == (2 if control else 0)
+    torch.cuda.synchronize()
+
+
+def use_many_kernels(torch, ones):
+    """A few can fit in the room that the driver already has for code."""
+    floats = torch.float32, torch.float64, torch.float16, torch.bfloat16
+    integers = torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64
+    for data in map(ones.to, floats + integers):
+        data.sort(), data.topk(2), data.cumprod(0), data.median(), data.unique(), data.cumsum(1)
+        data.cummax(0), data.mode(), data.kthvalue(2), data.argmin(), data.flip(0), data.tril()
+
+
+@controlled
 def test_a_launch_that_finds_no_room_for_its_code_says_so_and_harms_no_other(control):
     """The driver loads a kernel at its first launch, and does not try again."""
     torch, ones, _weights = start(control)
     fill_the_card_with_cache(torch)
     for error in ("out of memory", "unknown error"):
         with pytest.raises(RuntimeError, match=error):
-            ones.sort(), ones.topk(2), ones.cumprod(0), ones.median(), ones.unique()
+            use_many_kernels(torch, ones)
         assert ones.max() == 1
         torch.cuda.empty_cache()
