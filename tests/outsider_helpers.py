@@ -34,9 +34,10 @@ LINKS_RUNTIME = f"""int cudaMalloc(void *, unsigned long);
 def fill_the_cache():
     """The weights keep the pool from being nearly empty, which would give everything back."""
     use_device()
-    _core.allocate(CARD // 5, 0, 0)
+    _core.allocate(CARD // 10, 0, 0)
     _core.free(_core.allocate(WANTED, 0, 0), 0)
     driver("cuCtxSynchronize")
+    assert cache_is_small() or unipool.stats().cached >= WANTED
 
 
 def cache_is_small():

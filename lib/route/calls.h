@@ -79,13 +79,7 @@ static inline bool unipool_made_room(CUresult result) {
   return result == CUDA_ERROR_OUT_OF_MEMORY && !unipool_adapter_trim_devices();
 }
 
-#define UNIPOOL_RETURN_RETRIED(call)                    \
-  do {                                                  \
-    CUresult result = (call);                           \
-    return unipool_made_room(result) ? (call) : result; \
-  } while (0)
-
-/* retry.c: the driver's own memory, not counted. Only a call that finds none differs from its. */
+/* retry.c: the driver's own memory, not counted. */
 CUresult unipool_retried_alloc(CUdeviceptr *ptr, size_t size);
 CUresult unipool_retried_alloc_async(CUdeviceptr *ptr, size_t size, CUstream stream);
 CUresult unipool_retried_alloc_from_pool(CUdeviceptr *ptr, size_t size, CUmemoryPool pool,

@@ -48,8 +48,10 @@ CUresult unipool_routed_alloc(unipool_caller *caller, CUdeviceptr *ptr, size_t s
   if (status == UNIPOOL_OUT_OF_MEMORY) return CUDA_ERROR_OUT_OF_MEMORY;
   /* Where the core cannot start or cannot count, the caller gets the driver's answer. */
   if (!call.made) return unipool_original.alloc(ptr, size);
-  if (!call.result) *ptr = call.address;
-  return call.result;
+  if (call.result) return call.result;
+  *ptr = call.address;
+  unipool_adapter_note_taken(size);
+  return CUDA_SUCCESS;
 }
 
 typedef struct addresses {

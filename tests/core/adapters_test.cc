@@ -96,12 +96,12 @@ unipool_status take_plain(void **ptr, size_t size) {
 }
 
 TEST_F(Adapters, PlainMemoryIsCountedAndGetsWhatTheCacheHeld) {
-  void *kept = alloc(share(0.3), a);
+  void *kept = alloc(share(0.2), a);
   release(alloc(share(0.5), a), a);
   void *plain = nullptr;
   MUST(take_plain(&plain, share(0.5)));
   EXPECT_EQ(stats().retries, 1U);
-  EXPECT_EQ(stats().allocated, share(0.3) + share(0.5));
+  EXPECT_EQ(stats().allocated, share(0.2) + share(0.5));
   EXPECT_EQ(stats().used, stats().allocated);
   EXPECT_EQ(stats().outside, 0U);
   EXPECT_EQ(wrap_free(plain, a), UNIPOOL_INVALID_POINTER);

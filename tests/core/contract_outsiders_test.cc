@@ -8,7 +8,7 @@ using namespace support;
 class Outsiders : public testing::Test {
  protected:
   // With these weights the pool is never nearly empty, which would give everything back anyway.
-  void load_weights() const { alloc(share(0.2), stream); }
+  void load_weights() const { alloc(share(0.1), stream); }
 
   void our_turn() const {
     void *scratch = alloc(share(0.6), stream);

@@ -73,6 +73,7 @@ TEST_F(Recovery, GoesRoundAgainForWhatIsFreedMeanwhile) {
 }
 
 TEST_F(Recovery, ASmallRequestTakesAGapInALargeChunkRatherThanFail) {
+  MUST(wrap_set_option("cache", "100%"));
   void *whole = alloc(stats().device_total, a);
   Gate busy(a, 1100ms);
   release(whole, a);

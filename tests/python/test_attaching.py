@@ -51,7 +51,7 @@ def test_a_framework_that_keeps_its_own_allocator_gets_the_idle_memory(tmp_path,
     sys.path.insert(0, str(tmp_path))
     unipool.install(exclude=exclude)
     use_device()
-    _core.allocate(400 * MiB, 0, 0)
+    _core.allocate(200 * MiB, 0, 0)
     _core.free(_core.allocate(1200 * MiB, 0, 0), 0)
     importlib.import_module("rmm")
     for _ in range(2):

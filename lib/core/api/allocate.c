@@ -1,4 +1,5 @@
 /* The allocation path. */
+#include "lib/core/api/headroom.h"
 #include "lib/core/api/request.h"
 #include "lib/core/api/spill.h"
 #include "lib/core/api/start.h"
@@ -117,6 +118,7 @@ __attribute__((noinline)) static unipool_status allocate(void **ptr,
     unipool_poison(&pool->backing, block, view);
     unipool_request_report(pool, block);
     *ptr = unipool_block_publish(block);
+    unipool_keep_headroom(pool);
   }
   unipool_scope_leave(&scope);
   return status;

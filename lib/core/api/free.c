@@ -20,7 +20,8 @@ static inline bool try_keep(unipool_pool_state *pool, unipool_block *block, uint
       UNIPOOL_PEEK(pool->settings.watched))
     return false;
   bool has_bin = block->bin < UNIPOOL_BINS;
-  if (!has_bin && unipool_hand_back_due(pool, block->size)) return false;
+  if (!has_bin && unipool_hand_back_due(pool, block->size + UNIPOOL_PEEK(block->chunk->stuck)))
+    return false;
   unipool_lane *lane = block->lane;
   unipool_lane_lock(lane);
   bool kept = (stream_key == OWN_STREAM_KEY || unipool_lane_is_on(block, stream_key)) &&
@@ -85,6 +86,10 @@ static void release(unipool_pool_state *pool, unipool_block *block, unipool_stre
       (ordering == UNIPOOL_AFTER_OTHER_STREAMS ? UNIPOOL_PEEK(pool->order.pending.bytes) : 0);
   unipool_hand_back_reason reason =
       single ? UNIPOOL_OVER_BOUND : unipool_hand_back_due(pool, unshelved);
+  if (reason == UNIPOOL_IF_SHORT) {
+    unipool_monitor_start();
+    reason = unipool_hand_back_decide(pool, unshelved);
+  }
   bool put_off = reason ? !unipool_hand_back(pool, reason)
                         : UNIPOOL_PEEK(pool->heap.idle[UNIPOOL_FOR_NOBODY]) > 0;
   if (put_off || ordering == UNIPOOL_AFTER_OTHER_STREAMS || ordering == UNIPOOL_AFTER_GRAPH)

@@ -1,5 +1,6 @@
 /* Changing options while devices are in use. */
 #include "lib/core/base/options.h"
+#include "lib/core/api/headroom.h"
 #include "lib/core/api/start.h"
 #include "lib/core/base/message.h"
 #include "lib/core/base/trace.h"
@@ -20,6 +21,7 @@ static unipool_status reapply(int ordinal, unipool_option changed) {
                pool->settings.limit - 1 < old_limit ||
                unipool_hand_back_due(pool, 0) == UNIPOOL_OVER_BOUND;
   if (lower && !unipool_hand_back(pool, UNIPOOL_OVER_BOUND)) unipool_monitor_start();
+  unipool_keep_headroom(pool);
   unipool_scope_leave(&scope);
   return status;
 }
@@ -34,7 +36,7 @@ void unipool_adapter_expect_outsiders(void) {
     unipool_pool_state *pool = unipool_pool_started(ordinal);
     if (!pool || !unipool_hand_back_due(pool, 0)) continue;
     /* The outsider's request may come next, so earlier waits do not shorten this one. */
-    pool->hand_back.allowance.spent_until = 0;
+    pool->hand_back.for_bound.spent_until = 0;
     if (!unipool_hand_back(pool, UNIPOOL_OVER_BOUND)) unipool_monitor_start();
   }
 }

@@ -98,8 +98,9 @@
 
 /* Giving back */
 
-/* The cache's bound, in percent, when some library can see only the driver's pool. */
-#define UNIPOOL_CACHE_BESIDE_OUTSIDERS 3
+/* The cache's bound, in percent, when some library can see only the driver's pool. It also holds
+ * while the driver could not get as much for itself, so that one hand-back is mostly enough. */
+#define UNIPOOL_SMALL_CACHE 3
 /* A program has finished with a pool once no more than this part of it is live. */
 #define UNIPOOL_FINISHED_PART 8
 #define UNIPOOL_LONGEST_WAIT_IN_FREE UNIPOOL_SECOND

@@ -250,7 +250,10 @@ void unipool_heap_put(unipool_heap *heap, unipool_block *block) {
   unipool_shelf *home = block->home;
   bool returns = home && home->epoch == block->epoch &&
                  (!block->needs_fence || home->kind == UNIPOOL_FOR_A_GRAPH);
-  block->chunk->taken -= block->size;
+  unipool_chunk *chunk = block->chunk;
+  chunk->taken -= block->size;
+  if (!chunk->taken && UNIPOOL_PEEK(chunk->stuck))
+    heap->stuck = unipool_excess(heap->stuck, atomic_exchange(&chunk->stuck, 0));
   unipool_profile_note_returned(&heap->profile, block);
   block = shelve(heap, returns ? home : &heap->orphans, block);
   /* With its unused end, the chunk is in one piece, and so counts as empty. */
@@ -353,6 +356,16 @@ void unipool_heap_forget_chunk(unipool_heap *heap, unipool_block *whole) {
 void unipool_heap_restore_chunk(unipool_heap *heap, unipool_block *whole) {
   lock(heap);
   shelve(heap, &heap->fenced, whole);
+  unlock(heap);
+}
+
+void unipool_heap_note_stuck(unipool_heap *heap) {
+  lock(heap);
+  heap->stuck = unipool_heap_shelved(heap);
+  for (unipool_chunk *chunk = heap->chunks; chunk; chunk = chunk->next) {
+    bool can_go = chunk->taken && !chunk->exported;
+    UNIPOOL_POKE(chunk->stuck, can_go ? unipool_excess(chunk->size, chunk->taken) : 0);
+  }
   unlock(heap);
 }
 

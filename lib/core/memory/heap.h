@@ -19,6 +19,7 @@ typedef struct unipool_heap {
   _Atomic uint64_t in_small_chunks;
   _Atomic uint64_t chunk_count;
   _Atomic uint64_t too_large_to_export;
+  _Atomic uint64_t stuck; /* idle bytes that the last hand-back could not give */
   unipool_profile profile;
 } unipool_heap;
 
@@ -37,6 +38,13 @@ static inline unipool_tier unipool_tier_of(size_t size) {
   return size <= UNIPOOL_LARGEST_SMALL    ? UNIPOOL_SMALL
          : size <= UNIPOOL_LARGEST_MEDIUM ? UNIPOOL_MEDIUM
                                           : UNIPOOL_LARGE;
+}
+
+/* Freed or unused bytes that no graph or event holds, not counting the bins. It takes no lock. */
+static inline uint64_t unipool_heap_shelved(const unipool_heap *heap) {
+  return UNIPOOL_PEEK(heap->idle[UNIPOOL_FOR_ANYONE]) +
+         UNIPOOL_PEEK(heap->idle[UNIPOOL_FOR_A_STREAM]) +
+         UNIPOOL_PEEK(heap->idle[UNIPOOL_FOR_NOBODY]);
 }
 
 void unipool_heap_init(unipool_heap *heap, int device);
@@ -94,6 +102,9 @@ void unipool_heap_reopen(unipool_heap *heap, unipool_shelf *aside, bool fenced);
 unipool_block *unipool_heap_take_chunk(unipool_heap *heap, bool exported_too);
 void unipool_heap_forget_chunk(unipool_heap *heap, unipool_block *whole);
 void unipool_heap_restore_chunk(unipool_heap *heap, unipool_block *whole);
+
+/* All that is idle now counts as stuck, until its chunk is empty. */
+void unipool_heap_note_stuck(unipool_heap *heap);
 
 void unipool_heap_forget_profile(unipool_heap *heap);
 

@@ -39,13 +39,13 @@ static uint64_t stranded_beside(range *kept, size_t count) {
   return stranded + -end % UNIPOOL_GRANULE;
 }
 
-unipool_vacancy unipool_heap_vacancy(unipool_heap *heap) {
+static unipool_vacancy survey(unipool_heap *heap, bool reclaiming) {
   unipool_vacancy found = {0};
   size_t count = 0;
   unipool_lock(&heap->lock, UNIPOOL_RANK_HEAP);
   range *kept = malloc(heap->chunk_count * sizeof *kept);
   for (const unipool_chunk *chunk = heap->chunks; chunk; chunk = chunk->next) {
-    if (measure(chunk, &found)) {
+    if (reclaiming && measure(chunk, &found)) {
       found.whole_chunks += chunk->size;
     } else if (kept && chunk->kind == UNIPOOL_FROM_POOL) {
       kept[count++] = (range){chunk->address, chunk->address + chunk->size};
@@ -56,3 +56,7 @@ unipool_vacancy unipool_heap_vacancy(unipool_heap *heap) {
   free(kept);
   return found;
 }
+
+unipool_vacancy unipool_heap_vacancy(unipool_heap *heap) { return survey(heap, true); }
+
+uint64_t unipool_heap_stranded(unipool_heap *heap) { return survey(heap, false).stranded; }

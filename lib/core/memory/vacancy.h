@@ -12,4 +12,7 @@ typedef struct unipool_vacancy {
 
 unipool_vacancy unipool_heap_vacancy(unipool_heap *heap);
 
+/* The rest of the granules that all the chunks lie in, the empty ones too. */
+uint64_t unipool_heap_stranded(unipool_heap *heap);
+
 #endif /* UNIPOOL_CORE_MEMORY_VACANCY_H_ */

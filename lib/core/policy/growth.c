@@ -2,6 +2,7 @@
 
 #include "lib/core/base/clock.h"
 #include "lib/core/base/message.h"
+#include "lib/core/policy/headroom.h"
 #include "lib/core/policy/reclaim.h"
 
 /* For small and medium blocks: one granule, or two if blocks of this size would fill one badly. */
@@ -70,8 +71,7 @@ void unipool_growth_look_for_outsider(unipool_pool_state *pool, unipool_totals t
   uint64_t taken =
       unipool_max(unipool_backing_outside(backing, totals),
                   unipool_pool_counter(backing->beside, CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0));
-  if (taken > pool->device->total * UNIPOOL_CACHE_BESIDE_OUTSIDERS / 100)
-    pool->settings.has_outsider = true;
+  if (taken > pool->device->total * UNIPOOL_SMALL_CACHE / 100) pool->settings.has_outsider = true;
 }
 
 static CUresult take(unipool_pool_state *pool, unipool_chunk *chunk, unipool_effort effort) {
@@ -88,6 +88,7 @@ static CUresult take(unipool_pool_state *pool, unipool_chunk *chunk, unipool_eff
       !unipool_backing_give(&pool->backing, chunk)) {
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
+  unipool_headroom_spend(pool, chunk->size + UNIPOOL_GRANULE);
   pool->supply.given_back = unipool_excess(pool->supply.given_back, chunk->size);
   if (chunk->tier == UNIPOOL_SMALL && pool->supply.owed_to_small) {
     pool->supply.owed_to_small = unipool_excess(pool->supply.owed_to_small, chunk->size);

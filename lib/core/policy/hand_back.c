@@ -8,22 +8,34 @@ bool unipool_hand_back_within(unipool_pool_state *pool, uint64_t longest) {
   if (unipool_reclaim_needs_fence(pool) && unipool_reclaim_fence(pool, plan)) return false;
   if (!unipool_reclaim_await_giving(pool, plan.deadline)) return false;
   unipool_reclaim_to_driver(pool, UINT64_MAX, plan.deadline);
-  pool->hand_back.stuck = unipool_pool_shelved(pool);
+  unipool_heap_note_stuck(&pool->heap);
   return true;
+}
+
+unipool_hand_back_reason unipool_hand_back_decide(unipool_pool_state *pool, uint64_t more_idle) {
+  unipool_scope scope;
+  if (!unipool_pool_enter(pool, &scope)) {
+    unipool_headroom_measure(pool);
+    unipool_scope_leave(&scope);
+  }
+  unipool_hand_back_reason reason = unipool_hand_back_due(pool, more_idle);
+  return reason == UNIPOOL_IF_SHORT ? UNIPOOL_OVER_BOUND : reason;
 }
 
 /* A loop that keeps finishing soon uses up the allowance, and stops waiting. A bound is waited for
  * every time, unless the device has failed to answer. */
 bool unipool_hand_back(unipool_pool_state *pool, unipool_hand_back_reason reason) {
   unipool_hand_back_state *state = &pool->hand_back;
+  unipool_allowance *allowance =
+      reason == UNIPOOL_FINISHED ? &state->for_finishing : &state->for_bound;
   unipool_scope scope;
   bool done = false;
   if (!unipool_pool_enter(pool, &scope)) {
     uint64_t start = unipool_now();
-    uint64_t left = unipool_allowance_left(&state->allowance, UNIPOOL_LONGEST_WAIT_IN_FREE);
+    uint64_t left = unipool_allowance_left(allowance, UNIPOOL_LONGEST_WAIT_IN_FREE);
     done = unipool_hand_back_within(pool, unipool_max(left, UNIPOOL_GLANCE));
     if (!done || reason == UNIPOOL_FINISHED) {
-      unipool_allowance_spend(&state->allowance, UNIPOOL_LONGEST_WAIT_IN_FREE,
+      unipool_allowance_spend(allowance, UNIPOOL_LONGEST_WAIT_IN_FREE,
                               unipool_min(unipool_now() - start, left));
     }
     unipool_scope_leave(&scope);

@@ -3,25 +3,33 @@
 #ifndef UNIPOOL_CORE_POLICY_HAND_BACK_H_
 #define UNIPOOL_CORE_POLICY_HAND_BACK_H_
 
+#include "lib/core/policy/headroom.h"
 #include "lib/core/policy/settings.h"
 
 typedef enum unipool_hand_back_reason {
   UNIPOOL_NOT_DUE,
   UNIPOOL_OVER_BOUND, /* the cache has passed its bound, or a chunk is never to be reused */
+  UNIPOOL_IF_SHORT,   /* it has passed the bound that holds if the headroom turns out to be short */
   UNIPOOL_FINISHED    /* the program has freed nearly all of a pool that crowds the card */
 } unipool_hand_back_reason;
 
 /* Calls nothing and needs no scope, so that every free of a large block can ask. */
 static inline unipool_hand_back_reason unipool_hand_back_due(unipool_pool_state *pool,
                                                              uint64_t more_idle) {
-  uint64_t idle = unipool_pool_shelved(pool) + more_idle;
-  uint64_t stuck = UNIPOOL_PEEK(pool->hand_back.stuck);
-  if (idle < stuck) UNIPOOL_POKE(pool->hand_back.stuck, stuck = idle);
+  uint64_t idle = unipool_heap_shelved(&pool->heap) + more_idle;
+  uint64_t stuck = UNIPOOL_PEEK(pool->heap.stuck);
+  if (idle < stuck) UNIPOOL_POKE(pool->heap.stuck, stuck = idle);
   if (idle - stuck > unipool_settings_cache_limit(&pool->settings)) return UNIPOOL_OVER_BOUND;
+  if (idle - stuck > UNIPOOL_PEEK(pool->settings.small_cache_limit) &&
+      unipool_headroom_in_doubt(pool))
+    return UNIPOOL_IF_SHORT;
   uint64_t held = UNIPOOL_PEEK(pool->backing.on_card);
   bool crowds = idle - stuck > unipool_max(UNIPOOL_PEEK(pool->supply.card_free), UNIPOOL_GRANULE);
   return crowds && idle >= held - held / UNIPOOL_FINISHED_PART ? UNIPOOL_FINISHED : UNIPOOL_NOT_DUE;
 }
+
+/* Settles UNIPOOL_IF_SHORT, for which it enters its own scope and asks the driver. */
+unipool_hand_back_reason unipool_hand_back_decide(unipool_pool_state *pool, uint64_t more_idle);
 
 /* Enters its own scope. If it cannot, or the device stays busy, it returns false and the hand-back
  * is owed. */

@@ -60,7 +60,7 @@ unipool_status unipool_host_apply_options(unipool_pool_state *pool) {
   unipool_settings *settings = &pool->settings;
   settings->limit = limit;
   settings->threshold = threshold;
-  settings->cache_limit = settings->cache_limit_beside_outsiders = threshold;
+  settings->cache_limit = settings->small_cache_limit = threshold;
   settings->watched = unipool_trace_is_on();
   CUresult result = unipool_backing_set_threshold(&pool->backing, threshold);
   return unipool_driver_status(result, "setting the host pool's release threshold");

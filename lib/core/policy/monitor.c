@@ -45,11 +45,19 @@ static bool do_chores(unipool_pool_state *pool) {
   return !pool->heap.idle[UNIPOOL_FOR_NOBODY] || return_orphans(pool);
 }
 
+/* Another process can fill the card at any time. */
+static void watch_headroom(unipool_pool_state *pool) {
+  uint64_t small = pool->settings.small_cache_limit;
+  if (pool->backing.on_card > small && unipool_settings_cache_limit(&pool->settings) > small)
+    unipool_headroom_measure(pool);
+}
+
 /* Chores set no fence while the program allocates, which then finds the memory by itself. */
 static void tick(unipool_pool_state *pool, watch *state) {
   if (unipool_trace_is_on()) unipool_stats_sample(pool);
   unipool_reclaim_finished(pool, false);
   unipool_idle_release_look(pool, &state->idle);
+  watch_headroom(pool);
   unipool_stats stats = unipool_stats_gather(pool);
   note_activity(state, &stats);
   uint64_t now = unipool_now();

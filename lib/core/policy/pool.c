@@ -17,7 +17,8 @@ unipool_pool_state *unipool_pool_new(unipool_device *device, int number) {
   pool->order.devices = unipool_device_bit(device->ordinal);
   pool->supply.card_free = device->total;
   pool->patience.for_same_stream.spent_until = pool->patience.for_other_lanes.spent_until =
-      pool->hand_back.allowance.spent_until = INT64_MIN / 2;
+      pool->hand_back.for_bound.spent_until = pool->hand_back.for_finishing.spent_until =
+          INT64_MIN / 2;
   pthread_mutex_init(&pool->supply.lock, NULL);
   unipool_heap_init(&pool->heap, number);
   unipool_lanes_init(&pool->lanes, &pool->heap);

@@ -10,8 +10,9 @@
 typedef struct unipool_settings {
   _Atomic uint64_t limit;
   _Atomic uint64_t threshold;
+  _Atomic uint64_t threshold_without_limit;
   _Atomic uint64_t cache_limit;
-  _Atomic uint64_t cache_limit_beside_outsiders;
+  _Atomic uint64_t small_cache_limit; /* beside outsiders, and while the headroom is short */
   atomic_bool has_outsider; /* one that nobody named has been seen to hold much of the pool */
   atomic_bool watched;      /* poison or a trace must see every call */
 } unipool_settings;
@@ -39,10 +40,16 @@ typedef struct unipool_patience {
   _Atomic uint64_t most_live; /* at any miss since the last trim */
 } unipool_patience;
 
+/* headroom.c. It is known to be enough until that much has been spent. */
+typedef struct unipool_headroom {
+  _Atomic uint64_t spent;
+  _Atomic uint64_t lasts_until;
+} unipool_headroom;
+
 /* hand_back.c. */
 typedef struct unipool_hand_back_state {
-  unipool_allowance allowance;
-  _Atomic uint64_t stuck; /* idle bytes that the last hand-back could not give */
+  unipool_allowance for_bound;
+  unipool_allowance for_finishing;
   atomic_bool owed;
 } unipool_hand_back_state;
 
@@ -62,6 +69,7 @@ typedef struct unipool_pool_state {
   unipool_backing backing;
   unipool_supply_state supply;
   unipool_patience patience;
+  unipool_headroom headroom;
   unipool_hand_back_state hand_back;
   unipool_shortages shortages;
   unipool_lanes lanes;
@@ -94,15 +102,8 @@ unipool_pool_state *unipool_pool_new(unipool_device *device, int number);
 /* Enters the scope that the rest of this layer needs, unless it says otherwise. */
 unipool_status unipool_pool_enter(const unipool_pool_state *pool, unipool_scope *scope);
 
-/* Freed or unused bytes in our chunks that no graph or event holds, not counting the bins. */
-static inline uint64_t unipool_pool_shelved(const unipool_pool_state *pool) {
-  const _Atomic uint64_t *idle = pool->heap.idle;
-  return UNIPOOL_PEEK(idle[UNIPOOL_FOR_ANYONE]) + UNIPOOL_PEEK(idle[UNIPOOL_FOR_A_STREAM]) +
-         UNIPOOL_PEEK(idle[UNIPOOL_FOR_NOBODY]);
-}
-
 static inline uint64_t unipool_pool_idle(const unipool_pool_state *pool) {
-  return unipool_pool_shelved(pool) + unipool_lanes_totals(&pool->lanes).binned;
+  return unipool_heap_shelved(&pool->heap) + unipool_lanes_totals(&pool->lanes).binned;
 }
 
 uint64_t unipool_allowance_left(const unipool_allowance *allowance, uint64_t most);

@@ -107,8 +107,10 @@ static unipool_status try_again(shortage *now, unipool_effort effort, unipool_re
   return status;
 }
 
-static bool more_was_freed(unipool_pool_state *pool) {
-  return unipool_pool_idle(pool) > pool->heap.idle[UNIPOOL_FOR_ANYONE] ||
+/* A free may have handed its memory straight back, and then only the live bytes show it. */
+static bool more_was_freed(unipool_pool_state *pool, uint64_t live_before) {
+  return unipool_counters_live(&pool->counters, UNIPOOL_ALL_OWNERS) < live_before ||
+         unipool_pool_idle(pool) > pool->heap.idle[UNIPOOL_FOR_ANYONE] ||
          pool->order.pending.bytes || pool->order.captures.deaths;
 }
 
@@ -117,6 +119,7 @@ unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_re
   pool->shortages.retries++;
   shortage now = {.pool = pool, .size = size, .deadline = unipool_deadline(UINT64_MAX)};
   for (int round = 0; round < UNIPOOL_RECOVERY_ROUNDS; round++) {
+    uint64_t live = unipool_counters_live(&pool->counters, UNIPOOL_ALL_OWNERS);
     for (size_t index = 0; index < sizeof reclaimers / sizeof *reclaimers; index++) {
       bool applies = !pool->backing.on_the_host || reclaimers[index].on_the_host_too;
       if (!applies || !reclaimers[index].reclaim(&now)) continue;
@@ -125,7 +128,7 @@ unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_re
     }
     /* Another process that was short may have got in between a neighbour's gift and our try. */
     bool outrun = now.plea.helped && !now.plea.over;
-    if (!now.device_answered || !(outrun || now.program_gave || more_was_freed(pool))) break;
+    if (!now.device_answered || !(outrun || now.program_gave || more_was_freed(pool, live))) break;
     now.program_gave = false;
   }
   trim_driver_pool(&now);

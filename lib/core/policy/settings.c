@@ -14,19 +14,18 @@ unipool_status unipool_settings_apply(unipool_pool_state *pool) {
   uint64_t total = pool->device->total;
   uint64_t limit = unipool_option_bytes(UNIPOOL_OPTION_LIMIT, total);
   cuuint64_t threshold = unipool_option_bytes(UNIPOOL_OPTION_RELEASE_THRESHOLD, total);
-  bool keeps_little = threshold != UNIPOOL_AUTO || pool->device->integrated;
   if (threshold == UNIPOOL_AUTO) threshold = automatic_threshold(pool->device);
   threshold = unipool_max(threshold, unipool_option_bytes(UNIPOOL_OPTION_RESERVE, total));
+  pool->settings.threshold_without_limit = threshold;
   if (limit) threshold = unipool_min(threshold, limit);
 
   /* A share is of what the pool may hold, so that the cache stays a small part of a limit. */
   uint64_t most = limit ? unipool_min(limit, total) : total;
   uint64_t cache = unipool_option_bytes(UNIPOOL_OPTION_CACHE, most);
-  uint64_t beside_outsiders = cache;
+  uint64_t small_cache = cache;
   if (cache == UNIPOOL_AUTO) {
-    beside_outsiders = unipool_max(most * UNIPOOL_CACHE_BESIDE_OUTSIDERS / 100, 1);
-    /* The threshold cannot release what the cache keeps from the driver. */
-    cache = keeps_little ? unipool_max(threshold, beside_outsiders) : total;
+    small_cache = unipool_max(most * UNIPOOL_SMALL_CACHE / 100, 1);
+    cache = total;
   }
 
   unipool_settings *settings = &pool->settings;
@@ -34,7 +33,8 @@ unipool_status unipool_settings_apply(unipool_pool_state *pool) {
   settings->limit = limit;
   settings->threshold = threshold;
   settings->cache_limit = cache;
-  settings->cache_limit_beside_outsiders = beside_outsiders;
+  settings->small_cache_limit = small_cache;
+  pool->headroom.lasts_until = 0;
   settings->watched = unipool_trace_is_on() || unipool_option_value(UNIPOOL_OPTION_POISON);
   CUresult result = unipool_backing_set_threshold(&pool->backing, threshold);
   return unipool_driver_status(result, "setting the pool's release threshold");

@@ -12,7 +12,7 @@ unipool_status unipool_settings_reserve(unipool_pool_state *pool);
 /* Needs no scope. */
 static inline uint64_t unipool_settings_cache_limit(const unipool_settings *settings) {
   bool beside_outsiders = UNIPOOL_PEEK(settings->has_outsider) || unipool_outsiders_expected();
-  return beside_outsiders ? UNIPOOL_PEEK(settings->cache_limit_beside_outsiders)
+  return beside_outsiders ? UNIPOOL_PEEK(settings->small_cache_limit)
                           : UNIPOOL_PEEK(settings->cache_limit);
 }
 

@@ -1,0 +1,153 @@
+// However full the cache leaves the card, the driver finds room for a kernel's code.
+#include <algorithm>
+#include <random>
+
+#include "tests/core/support.h"
+#include "tests/fake_driver/control.h"
+
+namespace {
+
+using namespace support;
+
+class Headroom : public testing::Test {
+ protected:
+  // The default release threshold would leave a quarter of so small a card.
+  Headroom() {
+    set_variable("FAKE_CUDA_MIB", 40 * 1024);
+    use_device();
+    weights = alloc(share(0.2));
+  }
+
+  // Behind the core's back, as another process would.
+  static void leave(size_t room) {
+    CUdeviceptr ballast = 0;
+    MUST(cuMemAlloc_v2(&ballast, stats().device_free - room));
+  }
+
+  static bool driver_finds(size_t size) {
+    CUdeviceptr code = 0;
+    return !cuMemAlloc_v2(&code, size) && !cuMemFree_v2(code);
+  }
+
+  static std::vector<void *> fill_with(size_t size) {
+    std::vector<void *> blocks;
+    while (stats().device_free > size + 32 * kMiB) blocks.push_back(alloc(size));
+    return blocks;
+  }
+
+  void *weights = nullptr;  // a pool that is nearly empty would give everything back anyway
+};
+
+TEST_F(Headroom, TheCardGetsWhatTheReleaseThresholdLeavesIt) {
+  for (void *ptr : fill_with(256 * kMiB)) release(ptr);
+  MUST(cuCtxSynchronize());
+  EXPECT_GE(stats().device_free, share(0.04) - 32 * kMiB);
+  EXPECT_GE(stats().cached, share(0.6));
+}
+
+TEST_F(Headroom, AThresholdThatIsSetBindsTheCacheToo) {
+  cycle(100, 128 * kMiB, nullptr);
+  MUST(wrap_set_option("release_threshold", "40%"));
+  for (int lap = 0; lap < 2; lap++) {
+    MUST(cuCtxSynchronize());
+    EXPECT_LE(stats().reserved, share(0.4));
+    cycle(100, 128 * kMiB, nullptr);
+  }
+}
+
+TEST_F(Headroom, TheDriverHasItWhereOthersHoldTheRestOfTheCard) {
+  leave(share(0.4));
+  for (int lap = 0; lap < 3; lap++) {
+    cycle(63, 256 * kMiB, nullptr);
+    EXPECT_EQ(stats().device_free, 256 * kMiB) << "another process could take what is released";
+    EXPECT_GE(stats().cached, share(0.3));
+  }
+  EXPECT_TRUE(driver_finds(share(0.03)));
+}
+
+TEST_F(Headroom, HolesThatTheDriverCannotLendDoNotCount) {
+  leave(share(0.3));
+  std::vector<void *> blocks = fill_with(20 * kMiB);
+  for (size_t first : {0, 1}) {
+    for (size_t index = first; index < blocks.size(); index += 2) release(blocks[index]);
+  }
+  EXPECT_TRUE(driver_finds(share(0.03)));
+}
+
+TEST_F(Headroom, AChunkGoesBackWithTheLastBlockThatKeptIt) {
+  leave(share(0.3));
+  release(alloc(share(0.25)));
+  void *most = alloc(share(0.25) - 16 * kMiB);
+  void *survivor = alloc(16 * kMiB);
+  alloc(stats().device_free);
+  release(most);
+  ASSERT_FALSE(driver_finds(share(0.03)));
+  release(survivor);
+  EXPECT_TRUE(driver_finds(share(0.03)));
+}
+
+TEST_F(Headroom, GrowthBesideIdleMemoryLeavesIt) {
+  leave(share(0.6));
+  CUstream other = new_stream();
+  release(alloc(share(0.2), other), other);
+  Gate busy(other, 200ms);
+  alloc(stats().device_free);
+  EXPECT_TRUE(driver_finds(share(0.03)));
+}
+
+TEST_F(Headroom, ItIsRestoredWhenOthersFillTheCardLater) {
+  release(alloc(share(0.3)));
+  leave(0);
+  EXPECT_TRUE(eventually([] { return driver_finds(share(0.03)); }));
+}
+
+TEST_F(Headroom, WaitsThatFinishingHasUsedUpDoNotShortenItsOwn) {
+  release(weights);
+  leave(share(0.4));
+  {
+    void *all = alloc(share(0.5));
+    Gate stuck(nullptr);
+    release(all);
+  }
+  alloc(share(0.2));
+  void *rest = alloc(share(0.4) - 64 * kMiB);
+  Gate busy(nullptr, 200ms);
+  release(rest);
+  MUST(cuCtxSynchronize());
+  EXPECT_TRUE(driver_finds(share(0.03)));
+}
+
+TEST_F(Headroom, ASteadyLoopThatLeavesItNeitherWaitsNorAllocates) {
+  size_t size = share(0.74) / 100;
+  cycle(100, size, nullptr);
+  uint64_t allocations = fake_cuda_calls("cuMemAllocFromPoolAsync");
+  uint64_t markers = fake_cuda_calls("cuTexObjectCreate");
+  for (int lap = 0; lap < 3; lap++) cycle(100, size, nullptr);
+  EXPECT_EQ(fake_cuda_calls("cuTexObjectCreate"), markers);
+  EXPECT_EQ(fake_cuda_calls("cuMemAllocFromPoolAsync"), allocations);
+}
+
+TEST_F(Headroom, ASteadyLoopThatFillsTheCardKeepsFittingWithFewFences) {
+  std::mt19937 random(1);
+  std::vector<size_t> sizes;
+  leave(share(0.4));
+  for (size_t left = share(0.395); left > 200 * kMiB; left -= sizes.back())
+    sizes.push_back((11 + random() % 190) * kMiB);
+  uint64_t fences = fake_cuda_calls("cuMemFree_v2");
+  for (int lap = 0; lap < 10; lap++) {
+    std::vector<void *> blocks(sizes.size());
+    std::transform(sizes.begin(), sizes.end(), blocks.rbegin(),
+                   [](size_t size) { return alloc(size); });
+    for (void *ptr : blocks) release(ptr);
+  }
+  EXPECT_LE(fake_cuda_calls("cuMemFree_v2") - fences, 20U);
+  EXPECT_EQ(stats().retries, 0U);
+}
+
+TEST_F(Headroom, ACacheThatIsSetKeepsItAll) {
+  MUST(wrap_set_option("cache", "100%"));
+  for (void *ptr : fill_with(256 * kMiB)) release(ptr);
+  EXPECT_FALSE(driver_finds(share(0.03)));
+}
+
+}  // namespace
