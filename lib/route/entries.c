@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "lib/route/calls.h"
+#include "lib/route/exports.h"
 #include "lib/route/implicit.h"
 
 enum { PER_THREAD_FLAG = 2, FIRST_PER_THREAD_VERSION = 7000, NEWEST_KNOWN_VERSION = 13000 };
@@ -75,15 +76,8 @@ static CUresult retried_from_pool_per_thread(CUdeviceptr *ptr, size_t size, CUme
   return unipool_retried_alloc_from_pool(ptr, size, pool, per_thread(stream));
 }
 
-#ifdef __clang__
-#define UNINSTRUMENTED __attribute__((no_sanitize("address"), disable_sanitizer_instrumentation))
-#else
-#define UNINSTRUMENTED __attribute__((no_sanitize("address", "thread")))
-#endif
-
-/* RTLD_DEFAULT and RTLD_NEXT depend on who calls dlsym, so that must remain a tail call. */
 #define DEFINE_LOOKUPS(n)                                                                       \
-  UNINSTRUMENTED static void *dlsym_##n(void *handle, const char *symbol) {                     \
+  UNIPOOL_UNINSTRUMENTED static void *dlsym_##n(void *handle, const char *symbol) {             \
     void *entry = entry_for_dlsym(n, handle, symbol);                                           \
     return entry ? entry : dlsym(handle, symbol);                                               \
   }                                                                                             \
@@ -181,19 +175,6 @@ __extension__ static const struct {
 
 _Static_assert(sizeof entries / sizeof *entries == UNIPOOL_RETRIED + 1, "one set for each caller");
 
-/* The caller's own lookup may yet succeed, and must not find our error. */
-static void *look_up_quietly(void *handle, const char *symbol) {
-  void *function = dlsym(handle, symbol);
-  if (!function) dlerror();
-  return function;
-}
-
-void *unipool_driver_export(const char *symbol) {
-  void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-  if (!driver) dlerror();
-  return driver ? look_up_quietly(driver, symbol) : NULL;
-}
-
 /* False for a driver without pools. Threads that race here store the same values. */
 static bool keep_originals(void) {
   if (unipool_original.current_pool) return true;
@@ -251,7 +232,7 @@ static bool has_entry(const char *symbol) {
 __attribute__((noinline)) static void *entry_for_dlsym(int caller, void *handle,
                                                        const char *symbol) {
   if (handle == RTLD_NEXT || !has_entry(symbol)) return NULL;
-  return entry_for_export(caller, symbol, look_up_quietly(handle, symbol));
+  return entry_for_export(caller, symbol, unipool_look_up_quietly(handle, symbol));
 }
 
 void *unipool_entry_for_retry(const char *symbol, void *function) {

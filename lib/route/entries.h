@@ -10,7 +10,4 @@ void *unipool_entry_for_import(const char *symbol, const unipool_caller *caller)
 /* What a retried library would call in place of `function`, which it found as `symbol`, or NULL. */
 void *unipool_entry_for_retry(const char *symbol, void *function);
 
-/* The driver's own function, or NULL if it lacks that or is not loaded. */
-void *unipool_driver_export(const char *symbol);
-
 #endif /* UNIPOOL_ROUTE_ENTRIES_H_ */

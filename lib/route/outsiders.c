@@ -1,14 +1,18 @@
 #include "lib/route/outsiders.h"
 
+#include <dlfcn.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
 
-#include "lib/core/base/clock.h"
-#include "lib/core/policy/background.h"
+#include "lib/core/base/tuning.h"
+#include "lib/core/cuda/driver.h"
 #include "lib/route/entries.h"
+#include "lib/route/exports.h"
 #include "lib/route/implicit.h"
 #include "lib/route/known.h"
+#include "lib/route/small_cache.h"
 #include "lib/route/source.h"
 
 /* How the names of files begin, after "lib". FFmpeg can use a GPU, and mostly does not. */
@@ -22,8 +26,7 @@
  * examine one library, which does no harm. */
 static _Atomic uint64_t loads_seen;
 static _Thread_local uint64_t loads_seen_while_naming;
-static _Atomic(const char *) first_outsider;
-static _Atomic uint64_t handing_back_until;
+static _Atomic(const void *) in_ctypes;
 static atomic_bool routing_is_on;
 static atomic_bool routes_runtime;
 static atomic_bool runtime_may_have_started;
@@ -35,33 +38,6 @@ void unipool_adapter_know_libraries(const char *name, bool retried) {
 void unipool_adapter_route_later_libraries(bool any, bool runtime) {
   routing_is_on = any;
   routes_runtime = any && runtime;
-}
-
-const char *unipool_adapter_first_outsider(void) { return first_outsider; }
-
-static void *hand_back(void *unused) {
-  if (unipool_background_begin()) {
-    unipool_adapter_expect_outsiders();
-    unipool_background_end();
-  }
-  handing_back_until = 0;
-  return unused;
-}
-
-/* Another thread may be inside the driver and waiting for the loader's lock, which this one may
- * hold. So the driver is called from a thread that we can stop waiting for. */
-static void keep_cache_small(const char *cause) {
-  uint64_t start = unipool_now();
-  if (!first_outsider) {
-    unipool_outsiders_expect();
-    handing_back_until = start + 2 * UNIPOOL_LONGEST_WAIT_IN_FREE;
-    if (!unipool_devices_in_use() || !unipool_background_start("unipool-give", hand_back, NULL))
-      handing_back_until = 0;
-    char *copy = strdup(cause);
-    if (!atomic_compare_exchange_strong(&first_outsider, &(const char *){NULL}, copy)) free(copy);
-  }
-  while (unipool_pause(start, handing_back_until)) {
-  }
 }
 
 static bool runtime_is_routed(void) {
@@ -89,6 +65,30 @@ static bool rewrite(const unipool_library *library, unipool_caller *caller) {
   return routing_is_on;
 }
 
+__attribute__((noinline)) static void *examine_lookup(void *handle, const char *symbol) {
+  if (handle == RTLD_NEXT || strncmp(symbol, "cu", 2) != 0) return NULL;
+  void *function = unipool_look_up_quietly(handle, symbol);
+  void *entry = function ? unipool_adapter_examine_function(symbol, function) : NULL;
+  return entry == function ? NULL : entry;
+}
+
+UNIPOOL_UNINSTRUMENTED static void *examining_dlsym(void *handle, const char *symbol) {
+  void *entry = examine_lookup(handle, symbol);
+  return entry ? entry : dlsym(handle, symbol);
+}
+
+static void *choose_dlsym(const char *symbol, void *unused) {
+  (void)unused;
+  return strcmp(symbol, "dlsym") ? NULL : __extension__(void *) examining_dlsym;
+}
+
+/* For ctypes and cffi. Many packages bring them, and few of those for CUDA. */
+static bool examine_its_lookups(const unipool_library *library) {
+  if (routing_is_on && unipool_library_keep(library))
+    unipool_library_rewrite(library, choose_dlsym, NULL);
+  return routing_is_on;
+}
+
 /* Retries the library if it is one for that. The runtime's users are judged in its place. */
 static bool is_served(const unipool_library *library, const char *real, bool was_in_use) {
   unipool_caller *retried = &unipool_callers[UNIPOOL_RETRIED];
@@ -96,11 +96,12 @@ static bool is_served(const unipool_library *library, const char *real, bool was
       unipool_known_as(library, real, UNIPOOL_PASS_OVER) ||
       (unipool_loading_named && unipool_known_as(library, real, UNIPOOL_AWAIT)))
     return true;
-  /* Many packages bring cffi, and few of them for CUDA. */
-  if (begins_with_any(real, "_cffi_backend")) return rewrite(library, retried);
+  if (begins_with_any(real, "_cffi_backend")) return examine_its_lookups(library);
+  /* It may be part of the program, which is then judged as any other. */
+  if (unipool_library_holds(library, in_ctypes)) examine_its_lookups(library);
   if (begins_with_any(real, RETRIED) || unipool_known_as(library, real, UNIPOOL_RETRY))
     return rewrite(library, retried) && !was_in_use;
-  if (first_outsider) return false; /* which spares reading its file */
+  if (unipool_adapter_first_outsider()) return false; /* which spares reading its file */
   unipool_source source = unipool_library_source(real);
   return source == UNIPOOL_ASKS_RUNTIME ? runtime_is_routed() : source == UNIPOOL_ASKS_NOBODY;
 }
@@ -117,7 +118,7 @@ static void examine(const unipool_library *library, bool was_in_use) {
   if ((uintptr_t)library->segments - getauxval(AT_SYSINFO_EHDR) < 4 * UNIPOOL_KIB) return;
   const char *path = *library->path ? library->path : "/proc/self/exe";
   char *real = realpath(path, NULL);
-  if (!is_served(library, real ? real : path, was_in_use)) keep_cache_small(path);
+  if (!is_served(library, real ? real : path, was_in_use)) unipool_adapter_keep_cache_small(path);
   free(real);
 }
 
@@ -144,7 +145,8 @@ static void examine_unseen(bool were_in_use) {
   free(library);
 }
 
-bool unipool_adapter_examine_first_libraries(void) {
+bool unipool_adapter_examine_first_libraries(const void *part_of_ctypes) {
+  in_ctypes = part_of_ctypes;
   CUcontext current = NULL;
   bool started = unipool_forked || unipool_driver_was_started(&current);
   runtime_may_have_started = started && unipool_caller_find(UNIPOOL_RUNTIME);
@@ -174,11 +176,17 @@ void *unipool_adapter_examine_function(const char *symbol, void *function) {
   /* What the driver takes for itself is too little to slow every step for. */
   if (unipool_implicit_call(symbol, &(bool){false}) >= 0) return function;
   if (entry || (!strncmp(symbol, "cudaMalloc", 10) && !runtime_is_routed()))
-    keep_cache_small(symbol);
+    unipool_adapter_keep_cache_small(symbol);
   return function;
+}
+
+void *unipool_adapter_examine_unnamed_function(void *function) {
+  Dl_info found;
+  bool exported = dladdr(function, &found) && found.dli_saddr == function && found.dli_sname;
+  return exported ? unipool_adapter_examine_function(found.dli_sname, function) : function;
 }
 
 void unipool_adapter_confirm_retried(const char *name) {
   if (!unipool_callers[UNIPOOL_RETRIED].taken && !unipool_adapter_route_taken(UNIPOOL_RUNTIME))
-    keep_cache_small(name);
+    unipool_adapter_keep_cache_small(name);
 }

@@ -11,7 +11,7 @@ UNIPOOL_API void unipool_adapter_know_libraries(const char *name, bool retried);
 
 /* Examines the libraries that are loaded, some of which may have started. Call it once, after the
  * named ones have been routed. Returns whether anyone has started the driver. */
-UNIPOOL_API bool unipool_adapter_examine_first_libraries(void);
+UNIPOOL_API bool unipool_adapter_examine_first_libraries(const void *part_of_ctypes);
 
 /* Examines those that have come since. The second is for a thread that holds the loader's lock. */
 UNIPOOL_API void unipool_adapter_examine_new_libraries(void);
@@ -22,11 +22,9 @@ UNIPOOL_API void unipool_adapter_route_later_libraries(bool any, bool runtime);
 
 /* What code that has looked `symbol` up, and found `function`, should call. */
 UNIPOOL_API void *unipool_adapter_examine_function(const char *symbol, void *function);
+UNIPOOL_API void *unipool_adapter_examine_unnamed_function(void *function);
 
 /* For a library that may have started before it could be retried, and has surely started by now. */
 UNIPOOL_API void unipool_adapter_confirm_retried(const char *name);
-
-/* What has first made the cache small, or NULL. */
-UNIPOOL_API const char *unipool_adapter_first_outsider(void);
 
 #endif /* UNIPOOL_ROUTE_OUTSIDERS_H_ */

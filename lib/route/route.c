@@ -10,6 +10,7 @@
 #include "lib/core/base/options.h"
 #include "lib/core/base/parse.h"
 #include "lib/route/entries.h"
+#include "lib/route/exports.h"
 #include "lib/route/known.h"
 
 typedef struct rewriting {

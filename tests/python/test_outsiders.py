@@ -1,10 +1,12 @@
 """Code that allocates by itself gets the memory that the frameworks have freed, with no option."""
 
+import gc
 import importlib
 import logging
 import os
 import sysconfig
-from ctypes import CDLL, byref, c_int, c_size_t, c_void_p
+from ctypes import CDLL, CFUNCTYPE, byref, c_int, c_size_t, c_void_p
+from functools import partial
 
 import pytest
 from helpers import (
@@ -221,6 +223,63 @@ def test_cffi_is_served_beside_a_full_cache():
     fill_the_cache()
     assert ffi.dlopen("libcuda.so.1").cuMemAlloc_v2(ffi.new("void **"), WANTED) == 0
     assert not cache_is_small()
+
+
+def cffis_driver(kind, tmp_path, monkeypatch):
+    ffi = importlib.import_module("cffi").FFI()
+    ffi.cdef("int cuMemAlloc_v2(void **, size_t); int cuInit(int);")
+    if kind == "generated":
+        ffi.set_source("solver", None)
+        ffi.compile(tmp_path)
+        monkeypatch.syspath_prepend(tmp_path)
+        ffi = importlib.import_module("solver").ffi
+    return ffi, ffi.dlopen("libcuda.so.1")
+
+
+@pytest.mark.parametrize("kind", ["cdef", "generated"])
+@pytest.mark.parametrize("first", ["cuMemAlloc_v2", "cuInit"])
+def test_a_function_that_cffi_looked_up_first_is_served(kind, first, tmp_path, monkeypatch):
+    ffi, cuda = cffis_driver(kind, tmp_path, monkeypatch)
+    getattr(cuda, first)
+    unipool.install()
+    fill_the_cache()
+    assert cuda.cuMemAlloc_v2(ffi.new("void **"), WANTED) == 0
+    assert cache_is_small() == (first == "cuMemAlloc_v2")
+
+
+def test_cffi_is_served_in_a_runtime_that_is_not_routed(tmp_path):
+    ffi = importlib.import_module("cffi").FFI()
+    ffi.cdef("void start(void); int cudaMalloc(void **, size_t);")
+    runtime = ffi.dlopen(str(build_library(tmp_path / "libcudart.so.99", RUNTIME)))
+    use_device()
+    runtime.start()
+    unipool.install()
+    fill_the_cache()
+    assert not cache_is_small()
+    assert runtime.cudaMalloc(ffi.new("void **"), WANTED) == 0
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_ctypes_prototype_is_served(first):
+    look_up = partial(CFUNCTYPE(c_int, c_void_p, c_size_t), ("cuMemAlloc_v2", CDLL("libcuda.so.1")))
+    allocate = look_up() if first else None
+    unipool.install()
+    fill_the_cache()
+    assert (allocate or look_up())(byref(c_void_p()), WANTED) == 0
+    assert not cache_is_small()
+
+
+def test_a_function_that_was_frozen_first_is_served():
+    allocate = CDLL("libcuda.so.1").cuMemAlloc_v2
+    gc.freeze()
+    unipool.install()
+    fill_the_cache()
+    assert allocate(byref(c_void_p()), c_size_t(WANTED)) == 0
+
+
+def test_a_freeze_before_the_driver_is_loaded_leaves_the_cache_its_room():
+    source = "import ctypes, gc; gc.freeze(); import unipool; unipool.install()"
+    assert output(program(f"{source}; print(unipool.stats().cache_limit)")) == f"{CARD}\n"
 
 
 def test_ctypes_is_served_with_routing_off():

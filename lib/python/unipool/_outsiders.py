@@ -1,4 +1,4 @@
-"""Has the core examine each library that is loaded, and each function that ctypes looks up.
+"""Has the core examine each library that is loaded, and each function that is looked up.
 
 lib/route/outsiders.h says why. This adds what only Python knows: where its packages lie.
 """
@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import gc
 import os
 import sys
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader
 
-from . import _route
+from . import _lookups, _route
 from ._core import PACKAGE, library
 
 TYPE_CHECKING = False
@@ -30,7 +29,6 @@ _ATTACHED = (
 )
 
 library.unipool_adapter_examine_first_libraries.restype = ctypes.c_bool
-library.unipool_adapter_examine_function.restype = ctypes.c_void_p
 library.unipool_adapter_first_outsider.restype = ctypes.c_char_p
 
 
@@ -61,19 +59,8 @@ def _examine_new_libraries(_: object = None) -> None:
 
 
 def _examine_function(function: Any) -> None:
-    name = function.__dict__.get("__name__")
-    if isinstance(name, str) and name.startswith("cu"):
-        address = ctypes.c_void_p.from_address(ctypes.addressof(function))
-        address.value = library.unipool_adapter_examine_function(name.encode(), address)
-        _serve_any_outsider()
-
-
-def _examine_earlier_functions() -> None:
-    """Each ctypes library has a class of its own for its functions."""
-    kinds = {*ctypes._CFuncPtr.__subclasses__()} - {library._FuncPtr}  # type: ignore[attr-defined]
-    for found in gc.get_referrers(*(kind for kind in kinds if kind.__name__ == "_FuncPtr")):
-        if type(found) in kinds:
-            _examine_function(found)
+    _lookups.examine(function)
+    _serve_any_outsider()
 
 
 def _follow(owner: type, method: str, then: Callable[[Any], None]) -> None:
@@ -104,13 +91,14 @@ def _confirm_cupy() -> None:
 def _start() -> None:
     loads = ctypes.CDLL(os.path.join(PACKAGE, "libunipool_loads.so"), os.RTLD_GLOBAL)
     _introduce_packages()
-    if library.unipool_adapter_examine_first_libraries() and _route.is_on():
+    started = library.unipool_adapter_examine_first_libraries(_lookups.IN_CTYPES)
+    if started and _route.is_on():
         _confirm_cupy()
     _follow(ExtensionFileLoader, "create_module", _examine_new_libraries)
     _follow(ctypes.CDLL, "__init__", _examine_new_libraries)
     _follow(ctypes.CDLL, "__getitem__", _examine_function)
     loads.unipool_listen_to_loads(library.unipool_adapter_examine_while_loading)
-    _examine_earlier_functions()
+    _lookups.examine_earlier_ones()
 
 
 def watch() -> None:

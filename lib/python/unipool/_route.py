@@ -11,6 +11,10 @@ from . import _imports
 from ._core import last_error, library
 from ._supported import MODULES
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 GENERAL, FRAMEWORK, CAPPED_FRAMEWORK = range(3)
 RUNTIME, BINDINGS = LIBRARIES = ("cudart", "cuda.bindings")
 # A PyTorch that is excluded allocates through the shared runtime, and is to be left alone.
@@ -49,12 +53,15 @@ def confirm(name: str) -> bool:
     return not obstacles.get(name)
 
 
-def files_of(name: str) -> list[str]:
+def attributes_of(name: str) -> dict[str, Any]:
     """An ordinary look at an attribute would wake a lazy module, or a stub's __getattr__."""
     module = sys.modules.get(name)
-    if not issubclass(type(module), type(sys)):
-        return []
-    attributes = object.__getattribute__(module, "__dict__")
+    is_module = issubclass(type(module), type(sys))
+    return object.__getattribute__(module, "__dict__") if is_module else {}
+
+
+def files_of(name: str) -> list[str]:
+    attributes = attributes_of(name)
     paths = attributes.get("__path__") or [attributes.get("__file__")]
     return [path for path in paths if isinstance(path, str)]
 
