@@ -20,6 +20,7 @@ _IMPORTS = {
 # A second process must not hand its memory to the first.
 _OPTIONS = {
     "unipool_no_cache": {"cache": "off", "neighbours": "off"},
+    "unipool_whole_cache": {"cache": "100%", "neighbours": "off"},
     "unipool_sites": {"sites": "on", "neighbours": "off"},
 }
 _TORCH_SETTINGS = {

@@ -52,6 +52,10 @@ def memory(bench: Bench, workers: list[Worker]) -> None:
     bench.compare("busy_allocation", pair, 1, "pressure.busy_allocation")
 
 
+def full_card(bench: Bench, workers: list[Worker]) -> None:
+    bench.compare("full_card_step", workers, 1, "pressure.full_card_step")
+
+
 def streams(bench: Bench, workers: list[Worker]) -> None:
     for job in jobs.SIDE_STREAMS:
         if bench.wants(job.name):
@@ -159,6 +163,7 @@ GROUPS: dict[str, tuple[Callable[[Bench, list[Worker]], None], list[Contender]]]
     "ragged": (ragged, _TORCH),
     "tight": (tight, _TORCH),
     "memory": (memory, _team("torch", "unipool", *BEST_TORCH)),
+    "full_card": (full_card, _team("torch", "unipool", "unipool_whole_cache", *BEST_TORCH)),
     "streams": (streams, _team("torch", "unipool", "native", "native_again")),
     "torch": (torch, _TORCH),
     "jax": (jax, _JAX),

@@ -36,6 +36,7 @@ TARGETS = [
     Target("ragged_*_steady", "ragged: time, second pass", BEST_TORCH, 1.01, 0.97),
     Target("tight_*_whole", "at 95%: time from cold", BEST_TORCH, 1, 0.80),
     Target("tight_*_steady", "at 95%: time, second pass", BEST_TORCH, 1, 0.80),
+    Target("full_card_step_time", "steady step at 99%", BEST_TORCH, 1.01, 0.97),
     Target("largest_batch_each_held", "largest batch: card per item", EXPANDABLE, 1, 0.997),
     # The allowance is 128 MiB over the 2 MiB that are live, and the aim 32 MiB over.
     Target("survivors_held", "survivors: card held", ("allowance",), 1, 34 / 130),

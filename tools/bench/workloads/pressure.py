@@ -1,5 +1,6 @@
 """Patterns that are hard on an allocator: little room, long-lived crumbs and a busy GPU."""
 
+import statistics
 import time
 from typing import Any
 
@@ -48,6 +49,28 @@ def largest_batch() -> Sample:
         return {"count": fits, "each_held": room / fits}
 
     models.gpt(768)(32, 64)  # loading kernels takes room too
+    empty_card()
+    return sample
+
+
+def full_card_step() -> Sample:
+    """A step of fixed shapes, beside weights that leave a hundredth of the card free."""
+
+    def sample() -> Figures:
+        empty_card()
+        step, spent = models.gpt(768, layers=12), []
+        for _ in range(4):
+            step(16, 1024)
+        free, total = torch.cuda.mem_get_info()
+        _weights = _new(free - total // 100)
+        for _ in range(16):
+            start = time.perf_counter_ns()
+            step(16, 1024)
+            torch.cuda.synchronize()
+            spent.append(time.perf_counter_ns() - start)
+        return {"time": statistics.median(spent[4:])}
+
+    models.gpt(768)(1, 1024)
     empty_card()
     return sample
 
