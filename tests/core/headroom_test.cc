@@ -109,6 +109,7 @@ TEST_F(Headroom, WaitsThatFinishingHasUsedUpDoNotShortenItsOwn) {
     Gate stuck(nullptr);
     release(all);
   }
+  MUST(wrap_trim(0));
   alloc(share(0.2));
   void *rest = alloc(share(0.4) - 64 * kMiB);
   Gate busy(nullptr, 200ms);
