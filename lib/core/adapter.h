@@ -223,8 +223,8 @@ UNIPOOL_API void unipool_adapter_expect_no_outsiders(void);
 /* A framework has kept its own allocator, so the cache is kept small for good. */
 UNIPOOL_API void unipool_adapter_expect_outsiders(void);
 
-/* Says that up to `bytes` of some card have been taken outside the pool. The cache is handed back
- * if that leaves the driver short. */
+/* Says that up to `bytes` of the current device have been taken outside the pool. The cache is
+ * handed back if that leaves the driver short. */
 UNIPOOL_API void unipool_adapter_note_taken(uint64_t bytes);
 
 /* Reads the variables and opens the trace. Does not start CUDA. */

@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "lib/route/calls.h"
-#include "lib/route/exports.h"
 
-/* X(name, how many arguments to pass on). Each has only ever had one set of parameters. */
+/* X(name, how many arguments to pass on). Each has only ever had one set of parameters.
+ * A graph's launch is left out, since part of it may have run before it fails. */
 #define CALLS(X)                                             \
   X(cuLaunchKernel, 11)                                      \
   X(cuLaunchKernelEx, 6)                                     \
@@ -59,26 +59,6 @@ static CUresult keep_cause(CUresult second) {
 #define DEFINE_FORMS(name, count) DEFINE_FORM(name, count) DEFINE_FORM(name##_ptsz, count)
 CALLS(DEFINE_FORMS)
 
-/* A graph's own allocations get their memory at its launch. A launch that fails may have run in
- * part, but not if the upload that it begins with is what fails. */
-#define DEFINE_GRAPH_LAUNCH(name, upload)                                 \
-  static CUresult (*_Atomic original_##name)(void *, CUstream);           \
-  static CUresult retried_##name(void *graph, CUstream stream) {          \
-    CUresult result = original_##name(graph, stream);                     \
-    bool again = result == CUDA_ERROR_OUT_OF_MEMORY &&                    \
-                 unipool_made_room(upload_graph(#upload, graph, stream)); \
-    return again ? original_##name(graph, stream) : result;               \
-  }
-
-static CUresult upload_graph(const char *form, void *graph, CUstream stream) {
-  CUresult (*upload)(void *, CUstream);
-  *(void **)&upload = unipool_driver_export(form);
-  return upload ? upload(graph, stream) : CUDA_ERROR_UNKNOWN;
-}
-
-DEFINE_GRAPH_LAUNCH(cuGraphLaunch, cuGraphUpload)
-DEFINE_GRAPH_LAUNCH(cuGraphLaunch_ptsz, cuGraphUpload_ptsz)
-
 __extension__ static const struct {
   const char *name;
   struct {
@@ -89,7 +69,7 @@ __extension__ static const struct {
 #define FORM(name) \
   { retried_##name, (void *)&original_##name }
 #define ROW(name, count) {#name, {FORM(name), FORM(name##_ptsz)}},
-    CALLS(ROW) ROW(cuGraphLaunch, 2)};
+    CALLS(ROW)};
 
 int unipool_implicit_call(const char *symbol, bool *is_per_thread) {
   for (int call = 0; call < (int)(sizeof calls / sizeof *calls); call++) {

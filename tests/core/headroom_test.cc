@@ -86,6 +86,19 @@ TEST_F(Headroom, AChunkGoesBackWithTheLastBlockThatKeptIt) {
   EXPECT_TRUE(driver_finds(share(0.03)));
 }
 
+TEST_F(Headroom, StuckMemoryThatIsTakenAgainHidesNoEmptyChunk) {
+  leave(share(0.5));
+  release(alloc(share(0.25)));
+  void *most = alloc(share(0.2));
+  alloc(share(0.05));
+  void *whole = alloc(share(0.18));
+  alloc(stats().device_free);
+  release(most);
+  alloc(share(0.2));
+  release(whole);
+  EXPECT_TRUE(driver_finds(share(0.03)));
+}
+
 TEST_F(Headroom, GrowthBesideIdleMemoryLeavesIt) {
   leave(share(0.6));
   CUstream other = new_stream();
@@ -96,7 +109,17 @@ TEST_F(Headroom, GrowthBesideIdleMemoryLeavesIt) {
 }
 
 TEST_F(Headroom, ItIsRestoredWhenOthersFillTheCardLater) {
+  cycle(1, kKiB, nullptr);
   release(alloc(share(0.3)));
+  leave(0);
+  EXPECT_TRUE(eventually([] {
+    cycle(1, kKiB, nullptr);  // the program is never quiet
+    return driver_finds(share(0.03));
+  }));
+}
+
+TEST_F(Headroom, SmallBlocksGoBackForItToo) {
+  cycle(8000, 512 * kKiB, nullptr);
   leave(0);
   EXPECT_TRUE(eventually([] { return driver_finds(share(0.03)); }));
 }
@@ -123,7 +146,9 @@ TEST_F(Headroom, ASteadyLoopThatLeavesItNeitherWaitsNorAllocates) {
   cycle(100, size, nullptr);
   uint64_t allocations = fake_cuda_calls("cuMemAllocFromPoolAsync");
   uint64_t markers = fake_cuda_calls("cuTexObjectCreate");
+  uint64_t questions = fake_cuda_calls("cuMemGetInfo_v2");
   for (int lap = 0; lap < 3; lap++) cycle(100, size, nullptr);
+  EXPECT_LT(fake_cuda_calls("cuMemGetInfo_v2"), questions + 30) << "only the monitor asks";
   EXPECT_EQ(fake_cuda_calls("cuTexObjectCreate"), markers);
   EXPECT_EQ(fake_cuda_calls("cuMemAllocFromPoolAsync"), allocations);
 }
@@ -149,6 +174,15 @@ TEST_F(Headroom, ACacheThatIsSetKeepsItAll) {
   MUST(wrap_set_option("cache", "100%"));
   for (void *ptr : fill_with(256 * kMiB)) release(ptr);
   EXPECT_FALSE(driver_finds(share(0.03)));
+}
+
+TEST(ManagedHeadroom, APoolLargerThanTheCardKeepsItsCache) {
+  setenv("UNIPOOL_POOL", "managed", 1);
+  set_variable("FAKE_CUDA_VERSION", 12080);
+  use_device();
+  alloc(share(0.9));
+  cycle(4, share(0.1), nullptr);
+  EXPECT_GE(stats().cached, 4 * share(0.1));
 }
 
 }  // namespace

@@ -261,24 +261,6 @@ TEST_F(Routed, AKernelWhoseCodeFindsNoRoomFailsAsOutOfMemory) {
   release(kept, a);
 }
 
-TEST_F(Routed, AGraphIsLaunchedAgainOnlyIfNoneOfItHasRun) {
-  auto launch = from_driver<CUresult (*)(CUgraphExec, CUstream)>("cuGraphLaunch");
-  char *kept = static_cast<char *>(alloc(share(0.2), a));
-  begin_capture(a);
-  copy(kept + 8, kept + 4, a);
-  copy(kept + 4, kept, a);
-  CUgraphExec shift = end_capture(a);
-  for (bool runs_first : {false, true}) {
-    put(kept, 1, a);
-    put(kept + 4, 2, a);
-    cycle(1, share(0.4), a);
-    fake_cuda_graph_needs(shift, runs_first ? 0 : share(0.6), runs_first ? share(0.6) : 0);
-    EXPECT_EQ(launch(shift, a), runs_first ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS);
-    EXPECT_EQ(get(kept + 8, a), 2U);
-  }
-  MUST(cuGraphExecDestroy(shift));
-}
-
 TEST_F(Routed, PlainMemoryThatFillsTheCardLeavesTheCacheToTheDriver) {
   alloc(share(0.2), a);
   cycle(1, share(0.4), a);

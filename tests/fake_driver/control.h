@@ -28,9 +28,6 @@ struct fake_kernel {
   bool failed_to_load;
 };
 
-// Its launch now needs this much of the card before it runs, and this much after it has run.
-void fake_cuda_graph_needs(CUgraphExec exec, size_t to_upload, size_t to_finish);
-
 // The nth call from now fails with `result`; 0 disarms. Returns how many were still to go.
 int64_t fake_cuda_fail_call(int64_t nth, int result);
 

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "tests/fake_driver/control.h"
 #include "tests/fake_driver/model.h"
 
 struct CUgraph_st {
@@ -11,7 +10,6 @@ struct CUgraph_st {
 
 struct CUgraphExec_st {
   std::shared_ptr<fake::Capture> capture;
-  size_t to_upload = 0, to_finish = 0;
 };
 
 struct CUuserObject_st {
@@ -171,22 +169,11 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *exec, CUgraph graph, unsigned 
   return CUDA_SUCCESS;
 }
 
-void fake_cuda_graph_needs(CUgraphExec exec, size_t to_upload, size_t to_finish) {
-  exec->to_upload = to_upload;
-  exec->to_finish = to_finish;
-}
-
-extern "C" CUresult cuGraphUpload(CUgraphExec exec, CUstream) {
-  FAKE_CALL_BEHIND_FREES(0);
-  return finds_room(exec->to_upload) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
-}
-
 // Each stream that joined gets a timeline of its own, so that races within a graph show too.
 CUresult cuGraphLaunch(CUgraphExec exec, CUstream handle) {
   FAKE_CALL_BEHIND_FREES(0);
   Stream *stream = nullptr;
   FAKE_TRY(resolve_for_work(handle, stream));
-  if (!finds_room(exec->to_upload)) return CUDA_ERROR_OUT_OF_MEMORY;
   enqueue(*stream);
   std::vector<Stream> branches;
   while (branches.size() + 1 < exec->capture->streams.size()) {
@@ -198,7 +185,7 @@ CUresult cuGraphLaunch(CUgraphExec exec, CUstream handle) {
   }
   for (const Stream &branch : branches) stream->clock.merge(branch.clock);
   enqueue(*stream);
-  return finds_room(exec->to_finish) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec exec) {

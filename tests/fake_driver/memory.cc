@@ -61,13 +61,6 @@ CUresult free_plain(CUdeviceptr address) {
 
 }  // namespace
 
-bool finds_room(size_t size) {
-  CUdeviceptr taken = 0;
-  if (size && allocate_plain(&taken, size, true)) return false;
-  if (size) erase_plain(state().allocations.find(taken));
-  return true;
-}
-
 bool is_allocated(CUdeviceptr address) { return containing(address); }
 
 bool is_in_host_pool(CUdeviceptr address) {
@@ -145,6 +138,12 @@ extern "C" CUresult cuLaunchCooperativeKernel(fake_kernel *kernel, unsigned x, u
                                               unsigned depth, unsigned shared, CUstream stream,
                                               std::vector<uintptr_t> *report) {
   FAKE_CALL_BEHIND_FREES(0);
+  auto finds_room = [](size_t size) {
+    CUdeviceptr taken = 0;
+    if (size && allocate_plain(&taken, size, true)) return false;
+    if (size) erase_plain(state().allocations.find(taken));
+    return true;
+  };
   if (kernel->failed_to_load) return CUDA_ERROR_UNKNOWN;
   kernel->failed_to_load = !finds_room(kernel->code);
   if (kernel->failed_to_load || !finds_room(kernel->stack)) return CUDA_ERROR_OUT_OF_MEMORY;

@@ -199,7 +199,6 @@ void give_to_card(int device, uint64_t size);
 
 // Whether the bytes start in one allocation and run past its end.
 bool overruns(CUdeviceptr address, size_t size);
-bool finds_room(size_t size);  // for what the driver takes for itself, and gives back at once
 bool is_allocated(CUdeviceptr address);
 // A typed copy refuses such memory as its device side.
 bool is_in_host_pool(CUdeviceptr address);

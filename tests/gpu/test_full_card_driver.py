@@ -127,6 +127,18 @@ def use_many_kernels(torch, ones):
         data.cummax(0), data.mode(), data.kthvalue(2), data.argmin(), data.flip(0), data.tril()
 
 
+def use_triton(ones):
+    import triton
+    import triton.language as language
+
+    @triton.jit
+    def clear(data):
+        language.store(data, 0.0)
+
+    clear[(1,)](ones)
+    assert ones[0, 0].item() == 0
+
+
 def test_a_launch_that_finds_no_room_for_its_code_says_so_and_harms_no_other():
     """The driver loads a kernel at its first launch, and does not try again."""
     torch, ones, _weights = start(cache="100%")
@@ -157,7 +169,7 @@ def test_the_headroom_serves_what_is_not_retried(control, percent_of_others, tmp
         use_many_kernels(torch, ones)
     if not control:
         assert ones.cfloat().abs().max() == 1  # a kernel that PyTorch compiles at run time
-        assert torch.compile(torch.neg)(ones).max() == -1  # and one of Triton's
+        use_triton(ones)
     assert unipool.stats().cache_limit == total
 
 
@@ -167,22 +179,3 @@ def test_another_process_can_start_after_the_pool_was_full(control):
     fill_the_card_with_cache(torch)
     source = "import helpers; helpers.use_device()"
     assert bool(program(source, PYTHONPATH=str(ROOT / "tests")).returncode) == control
-
-
-@pytest.mark.parametrize("control", [False, True], ids=["default", "control"])
-def test_a_graph_finds_room_for_its_own_allocations_and_runs_once(control):
-    torch, ones, _weights = start(**CONTROL if control else {})
-    driver, stream, graph = ctypes.CDLL("libcuda.so.1"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    size, node = unipool.stats().device_total * 6 // 10, ctypes.c_void_p()
-    handle = ctypes.c_void_p(stream.cuda_stream)
-    ones += 0
-    with torch.cuda.graph(graph, stream=stream):
-        ones += 1
-        assert driver.cuMemAllocAsync(ctypes.byref(node), ctypes.c_size_t(size), handle) == 0
-        assert driver.cuMemsetD8Async(node, 0, ctypes.c_size_t(size), handle) == 0
-        assert driver.cuMemFreeAsync(node, handle) == 0
-    torch.empty(size, dtype=torch.uint8, device="cuda")
-    torch.cuda.synchronize()
-    with pytest.raises(RuntimeError, match="out of memory") if control else nullcontext():
-        graph.replay()
-    assert ones.max() == (1 if control else 2)

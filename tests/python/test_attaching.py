@@ -53,6 +53,7 @@ def test_a_framework_that_keeps_its_own_allocator_gets_the_idle_memory(tmp_path,
     use_device()
     _core.allocate(200 * MiB, 0, 0)
     _core.free(_core.allocate(1200 * MiB, 0, 0), 0)
+    assert unipool.stats().cached >= 1200 * MiB
     importlib.import_module("rmm")
     for _ in range(2):
         plain(1200 * MiB)

@@ -227,7 +227,7 @@ def test_cffi_is_served_beside_a_full_cache():
 
 def cffis_driver(kind, tmp_path, monkeypatch):
     ffi = importlib.import_module("cffi").FFI()
-    ffi.cdef("int cuMemAlloc_v2(void **, size_t); int cuInit(int);")
+    ffi.cdef("int cuMemAlloc_v2(void **, size_t); int cuMemGetInfo_v2(void *, void *);")
     if kind == "generated":
         ffi.set_source("solver", None)
         ffi.compile(tmp_path)
@@ -237,7 +237,7 @@ def cffis_driver(kind, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["cdef", "generated"])
-@pytest.mark.parametrize("first", ["cuMemAlloc_v2", "cuInit"])
+@pytest.mark.parametrize("first", ["cuMemAlloc_v2", "cuMemGetInfo_v2"])
 def test_a_function_that_cffi_looked_up_first_is_served(kind, first, tmp_path, monkeypatch):
     ffi, cuda = cffis_driver(kind, tmp_path, monkeypatch)
     getattr(cuda, first)
@@ -267,6 +267,13 @@ def test_a_ctypes_prototype_is_served(first):
     fill_the_cache()
     assert (allocate or look_up())(byref(c_void_p()), WANTED) == 0
     assert not cache_is_small()
+
+
+def test_a_function_in_a_librarys_constant_table_is_left_alone(tmp_path):
+    source = "static int seven(void) { return 7; } int (*const table)(void) = seven;"
+    seven = CFUNCTYPE(c_int).in_dll(CDLL(build_library(tmp_path / "libtable.so", source)), "table")
+    unipool.install()
+    assert seven() == 7
 
 
 def test_a_function_that_was_frozen_first_is_served():

@@ -4,17 +4,21 @@
 #include "lib/core/policy/monitor.h"
 
 void unipool_keep_headroom(unipool_pool_state *pool) {
-  if (unipool_hand_back_due(pool, 0) != UNIPOOL_IF_SHORT) return;
-  if (unipool_hand_back_decide(pool, 0) == UNIPOOL_OVER_BOUND)
-    unipool_hand_back(pool, UNIPOOL_OVER_BOUND);
+  unipool_scope scope;
+  if (!unipool_hand_back_hangs_on_headroom(pool)) return;
   unipool_monitor_start();
+  if (unipool_pool_enter(pool, &scope)) return;
+  unipool_headroom_measure(pool);
+  if (unipool_headroom_in_doubt(pool)) unipool_hand_back(pool, UNIPOOL_OVER_BOUND);
+  unipool_scope_leave(&scope);
 }
 
+/* The monitor finds what a stream has taken of another device. */
 void unipool_adapter_note_taken(uint64_t bytes) {
-  for (uint64_t left = unipool_forked ? 0 : unipool_devices_in_use(); left; left &= left - 1) {
-    unipool_pool_state *pool = unipool_pool_started(__builtin_ctzll(left));
-    if (!pool) continue;
-    unipool_headroom_spend(pool, bytes);
-    unipool_keep_headroom(pool);
-  }
+  CUdevice ordinal;
+  if (unipool_forked || !unipool_devices_in_use() || unipool_cuda.context_device(&ordinal)) return;
+  unipool_pool_state *pool = unipool_pool_started(ordinal);
+  if (!pool) return;
+  unipool_headroom_spend(pool, bytes);
+  unipool_keep_headroom(pool);
 }

@@ -50,7 +50,7 @@ typedef struct unipool_chunk {
   size_t size;
   unipool_memory_kind kind;
   unipool_tier tier;
-  size_t taken;         /* its bytes that are off the shelves */
+  _Atomic size_t taken; /* its bytes that are off the shelves */
   size_t busiest;       /* the most of those since idle_chunks.c last looked */
   _Atomic size_t stuck; /* its share of the heap's */
   uint32_t users;       /* its blocks that are off the shelves, unless it is for small ones */

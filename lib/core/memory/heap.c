@@ -183,6 +183,13 @@ static unipool_block *find(unipool_heap *heap, unipool_shelf *own, size_t size,
   return NULL;
 }
 
+static void unstick(unipool_heap *heap, unipool_chunk *chunk, size_t most) {
+  size_t bytes = unipool_min(UNIPOOL_PEEK(chunk->stuck), most);
+  if (!bytes) return;
+  chunk->stuck -= bytes;
+  heap->stuck = unipool_excess(heap->stuck, bytes);
+}
+
 static unipool_block *take_from(unipool_heap *heap, unipool_block *block,
                                 const unipool_need *need) {
   unipool_shelf *own = own_shelf(need);
@@ -193,7 +200,8 @@ static unipool_block *take_from(unipool_heap *heap, unipool_block *block,
   /* A request is exact while the cache is off, and another thread may have turned that on since. */
   block = carve(heap, block, unipool_round_up(need->size, UNIPOOL_ALIGNMENT));
   unipool_chunk *chunk = block->chunk;
-  chunk->taken += block->size;
+  UNIPOOL_BUMP(chunk->taken, block->size);
+  unstick(heap, chunk, block->size);
   chunk->busiest = unipool_max(chunk->busiest, chunk->taken);
   block->home = need->home;
   unipool_profile_note_taken(&heap->profile, block);
@@ -251,9 +259,8 @@ void unipool_heap_put(unipool_heap *heap, unipool_block *block) {
   bool returns = home && home->epoch == block->epoch &&
                  (!block->needs_fence || home->kind == UNIPOOL_FOR_A_GRAPH);
   unipool_chunk *chunk = block->chunk;
-  chunk->taken -= block->size;
-  if (!chunk->taken && UNIPOOL_PEEK(chunk->stuck))
-    heap->stuck = unipool_excess(heap->stuck, atomic_exchange(&chunk->stuck, 0));
+  UNIPOOL_BUMP(chunk->taken, -block->size);
+  if (!chunk->taken && !chunk->exported) unstick(heap, chunk, SIZE_MAX);
   unipool_profile_note_returned(&heap->profile, block);
   block = shelve(heap, returns ? home : &heap->orphans, block);
   /* With its unused end, the chunk is in one piece, and so counts as empty. */
@@ -363,8 +370,8 @@ void unipool_heap_note_stuck(unipool_heap *heap) {
   lock(heap);
   heap->stuck = unipool_heap_shelved(heap);
   for (unipool_chunk *chunk = heap->chunks; chunk; chunk = chunk->next) {
-    bool can_go = chunk->taken && !chunk->exported;
-    UNIPOOL_POKE(chunk->stuck, can_go ? unipool_excess(chunk->size, chunk->taken) : 0);
+    bool stays = chunk->taken || chunk->exported;
+    UNIPOOL_POKE(chunk->stuck, stays ? unipool_excess(chunk->size, chunk->taken) : 0);
   }
   unlock(heap);
 }

@@ -47,6 +47,13 @@ static inline uint64_t unipool_heap_shelved(const unipool_heap *heap) {
          UNIPOOL_PEEK(heap->idle[UNIPOOL_FOR_NOBODY]);
 }
 
+/* A live block's bytes, and the stuck ones that it alone keeps from the driver. It takes no lock.
+ */
+static inline uint64_t unipool_heap_freed_with(const unipool_block *block) {
+  bool is_last = UNIPOOL_PEEK(block->chunk->taken) == block->size;
+  return block->size + (is_last ? UNIPOOL_PEEK(block->chunk->stuck) : 0);
+}
+
 void unipool_heap_init(unipool_heap *heap, int device);
 
 /* Makes a stream's shelf known, once. */
@@ -103,7 +110,7 @@ unipool_block *unipool_heap_take_chunk(unipool_heap *heap, bool exported_too);
 void unipool_heap_forget_chunk(unipool_heap *heap, unipool_block *whole);
 void unipool_heap_restore_chunk(unipool_heap *heap, unipool_block *whole);
 
-/* All that is idle now counts as stuck, until its chunk is empty. */
+/* All that is idle now counts as stuck, until it is taken or its chunk is empty. */
 void unipool_heap_note_stuck(unipool_heap *heap);
 
 void unipool_heap_forget_profile(unipool_heap *heap);

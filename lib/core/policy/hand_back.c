@@ -12,12 +12,16 @@ bool unipool_hand_back_within(unipool_pool_state *pool, uint64_t longest) {
   return true;
 }
 
+bool unipool_hand_back_hangs_on_headroom(unipool_pool_state *pool) {
+  return unipool_headroom_in_doubt(pool) && unipool_headroom_is_at_stake(pool) &&
+         unipool_hand_back_due(pool, unipool_lanes_totals(&pool->lanes).binned) == UNIPOOL_IF_SHORT;
+}
+
 unipool_hand_back_reason unipool_hand_back_decide(unipool_pool_state *pool, uint64_t more_idle) {
   unipool_scope scope;
-  if (!unipool_pool_enter(pool, &scope)) {
-    unipool_headroom_measure(pool);
-    unipool_scope_leave(&scope);
-  }
+  if (unipool_pool_enter(pool, &scope)) return UNIPOOL_NOT_DUE;
+  unipool_headroom_measure(pool);
+  unipool_scope_leave(&scope);
   unipool_hand_back_reason reason = unipool_hand_back_due(pool, more_idle);
   return reason == UNIPOOL_IF_SHORT ? UNIPOOL_OVER_BOUND : reason;
 }

@@ -28,7 +28,11 @@ static inline unipool_hand_back_reason unipool_hand_back_due(unipool_pool_state 
   return crowds && idle >= held - held / UNIPOOL_FINISHED_PART ? UNIPOOL_FINISHED : UNIPOOL_NOT_DUE;
 }
 
-/* Settles UNIPOOL_IF_SHORT, for which it enters its own scope and asks the driver. */
+/* Whether the cache, with every lane's bins, would have to go back if the headroom were short. */
+bool unipool_hand_back_hangs_on_headroom(unipool_pool_state *pool);
+
+/* Settles UNIPOOL_IF_SHORT, for which it enters its own scope and asks the driver. Where it
+ * cannot, the matter is left to the monitor. */
 unipool_hand_back_reason unipool_hand_back_decide(unipool_pool_state *pool, uint64_t more_idle);
 
 /* Enters its own scope. If it cannot, or the device stays busy, it returns false and the hand-back

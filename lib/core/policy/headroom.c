@@ -20,7 +20,7 @@ static uint64_t spare_on_card(unipool_pool_state *pool) {
 void unipool_headroom_measure(unipool_pool_state *pool) {
   uint64_t spent = pool->headroom.spent;
   /* The threshold cannot release what the cache keeps from the driver. */
-  uint64_t spare = unipool_excess(pool->settings.threshold_without_limit, pool->backing.on_card);
+  uint64_t spare = unipool_excess(pool->settings.most_held, pool->backing.on_card);
   if (spare) spare = unipool_min(spare, spare_on_card(pool));
   pool->headroom.lasts_until = spent + unipool_min(spare, pool->backing.total);
 }

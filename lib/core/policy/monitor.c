@@ -37,32 +37,29 @@ static bool return_orphans(unipool_pool_state *pool) {
 }
 
 /* Returns false if the device was busy. */
-static bool do_chores(unipool_pool_state *pool) {
-  if (pool->hand_back.owed || unipool_hand_back_due(pool, 0)) {
+static bool do_chores(unipool_pool_state *pool, bool is_short) {
+  if (is_short || pool->hand_back.owed || unipool_hand_back_due(pool, 0)) {
     if (!unipool_hand_back_within(pool, UNIPOOL_QUIET)) return false;
     pool->hand_back.owed = false;
   }
   return !pool->heap.idle[UNIPOOL_FOR_NOBODY] || return_orphans(pool);
 }
 
-/* Another process can fill the card at any time. */
-static void watch_headroom(unipool_pool_state *pool) {
-  uint64_t small = pool->settings.small_cache_limit;
-  if (pool->backing.on_card > small && unipool_settings_cache_limit(&pool->settings) > small)
-    unipool_headroom_measure(pool);
-}
-
-/* Chores set no fence while the program allocates, which then finds the memory by itself. */
+/* Chores set no fence while the program allocates, which then finds the memory by itself. The
+ * driver cannot, so a short headroom is the exception. */
 static void tick(unipool_pool_state *pool, watch *state) {
   if (unipool_trace_is_on()) unipool_stats_sample(pool);
   unipool_reclaim_finished(pool, false);
   unipool_idle_release_look(pool, &state->idle);
-  watch_headroom(pool);
+  /* Another process can fill the card at any time. */
+  if (unipool_headroom_is_at_stake(pool)) unipool_headroom_measure(pool);
+  bool is_short = unipool_hand_back_hangs_on_headroom(pool);
   unipool_stats stats = unipool_stats_gather(pool);
   note_activity(state, &stats);
   uint64_t now = unipool_now();
   uint64_t quiet_for = now - state->quiet_since;
-  if (quiet_for < UNIPOOL_TICK / 2 || now < state->next_try || do_chores(pool)) return;
+  bool disturbs = quiet_for < UNIPOOL_TICK / 2 && !is_short;
+  if (disturbs || now < state->next_try || do_chores(pool, is_short)) return;
   state->next_try = now + unipool_min(quiet_for / 4, UNIPOOL_LONGEST_RETRY);
 }
 

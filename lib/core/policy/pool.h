@@ -10,7 +10,7 @@
 typedef struct unipool_settings {
   _Atomic uint64_t limit;
   _Atomic uint64_t threshold;
-  _Atomic uint64_t threshold_without_limit;
+  _Atomic uint64_t most_held; /* the chunks that the threshold allows, whatever the limit */
   _Atomic uint64_t cache_limit;
   _Atomic uint64_t small_cache_limit; /* beside outsiders, and while the headroom is short */
   atomic_bool has_outsider; /* one that nobody named has been seen to hold much of the pool */

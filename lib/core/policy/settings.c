@@ -14,9 +14,11 @@ unipool_status unipool_settings_apply(unipool_pool_state *pool) {
   uint64_t total = pool->device->total;
   uint64_t limit = unipool_option_bytes(UNIPOOL_OPTION_LIMIT, total);
   cuuint64_t threshold = unipool_option_bytes(UNIPOOL_OPTION_RELEASE_THRESHOLD, total);
+  /* Managed memory is meant to pass the card's size. */
+  bool holds_any = threshold == UNIPOOL_AUTO && pool->backing.managed;
   if (threshold == UNIPOOL_AUTO) threshold = automatic_threshold(pool->device);
   threshold = unipool_max(threshold, unipool_option_bytes(UNIPOOL_OPTION_RESERVE, total));
-  pool->settings.threshold_without_limit = threshold;
+  pool->settings.most_held = holds_any ? UINT64_MAX : threshold;
   if (limit) threshold = unipool_min(threshold, limit);
 
   /* A share is of what the pool may hold, so that the cache stays a small part of a limit. */

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 # Some builds of Python have ctypes in the program, so it is known by an address and not by a name.
 IN_CTYPES = ctypes.c_void_p(ctypes._cast_addr)  # type: ignore[attr-defined]
-_ALLOCATING = ("cuMem", "cuArray", "cuMipmapped", "cuGetProcAddress", "cudaMalloc")
+_ALLOCATING = (
+    *("cuMemAlloc", "cuMemCreate", "cuArrayCreate", "cuArray3DCreate", "cuMipmappedArrayCreate"),
+    *("cuGetProcAddress", "cudaMalloc"),
+)
 
 library.unipool_adapter_examine_function.restype = ctypes.c_void_p
 library.unipool_adapter_examine_unnamed_function.restype = ctypes.c_void_p
@@ -25,7 +28,9 @@ library.unipool_adapter_examine_unnamed_function.restype = ctypes.c_void_p
 
 def examine(function: Any) -> None:
     """Points a ctypes function at the retried call, if it has one."""
-    name = function.__dict__.get("__name__")
+    if not function._b_needsfree_:  # it is a view of some C table, which is not ours to touch
+        return
+    name = getattr(function, "__name__", None)
     address = ctypes.c_void_p.from_address(ctypes.addressof(function))
     if not isinstance(name, str):  # it was made from a prototype
         address.value = library.unipool_adapter_examine_unnamed_function(address)
