@@ -86,7 +86,7 @@ TEST_F(Headroom, AChunkGoesBackWithTheLastBlockThatKeptIt) {
   EXPECT_TRUE(driver_finds(share(0.03)));
 }
 
-TEST_F(Headroom, StuckMemoryThatIsTakenAgainHidesNoEmptyChunk) {
+TEST_F(Headroom, AGapThatIsTakenAgainHidesNoEmptyChunk) {
   leave(share(0.5));
   release(alloc(share(0.25)));
   void *most = alloc(share(0.2));
@@ -97,6 +97,34 @@ TEST_F(Headroom, StuckMemoryThatIsTakenAgainHidesNoEmptyChunk) {
   alloc(share(0.2));
   release(whole);
   EXPECT_TRUE(driver_finds(share(0.03)));
+}
+
+TEST_F(Headroom, ALoopInsideAGapSetsNoFence) {
+  leave(share(0.4));
+  release(alloc(share(0.3)));
+  void *most = alloc(share(0.29));
+  alloc(share(0.01));
+  cycle(1, kKiB, nullptr);
+  alloc(stats().device_free);
+  release(most);
+  uint64_t markers = fake_cuda_calls("cuTexObjectCreate");
+  for (int lap = 0; lap < 100; lap++) {
+    cycle(1, kKiB, nullptr);
+    cycle(1, share(0.2), nullptr);
+  }
+  EXPECT_EQ(fake_cuda_calls("cuTexObjectCreate"), markers);
+}
+
+TEST_F(Headroom, AFewBinnedBlocksDoNotKeepItFromTheDriver) {
+  std::vector<void *> blocks(8000);
+  for (void *&ptr : blocks) ptr = alloc(512 * kKiB);
+  for (size_t index = 0; index < blocks.size(); index++) {
+    if (index % 64) release(blocks[index]);
+  }
+  MUST(wrap_trim(0));
+  leave(0);
+  for (size_t index = 0; index < blocks.size(); index += 64) release(blocks[index]);
+  EXPECT_TRUE(eventually([] { return driver_finds(share(0.03)); }));
 }
 
 TEST_F(Headroom, GrowthBesideIdleMemoryLeavesIt) {

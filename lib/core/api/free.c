@@ -20,7 +20,7 @@ static inline bool try_keep(unipool_pool_state *pool, unipool_block *block, uint
       UNIPOOL_PEEK(pool->settings.watched))
     return false;
   bool has_bin = block->bin < UNIPOOL_BINS;
-  if (!has_bin && unipool_hand_back_due(pool, unipool_heap_freed_with(block))) return false;
+  if (!has_bin && unipool_hand_back_due(pool, unipool_heap_released_by(block))) return false;
   unipool_lane *lane = block->lane;
   unipool_lane_lock(lane);
   bool kept = (stream_key == OWN_STREAM_KEY || unipool_lane_is_on(block, stream_key)) &&

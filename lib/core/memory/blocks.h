@@ -50,10 +50,10 @@ typedef struct unipool_chunk {
   size_t size;
   unipool_memory_kind kind;
   unipool_tier tier;
-  _Atomic size_t taken; /* its bytes that are off the shelves */
-  size_t busiest;       /* the most of those since idle_chunks.c last looked */
-  _Atomic size_t stuck; /* its share of the heap's */
-  uint32_t users;       /* its blocks that are off the shelves, unless it is for small ones */
+  size_t taken;          /* its bytes that are off the shelves */
+  size_t busiest;        /* the most of those since idle_chunks.c last looked */
+  _Atomic size_t vacant; /* its bytes on any shelf but a graph's */
+  uint32_t users;        /* its blocks that are off the shelves, unless it is for small ones */
   const struct unipool_shelf *tenant; /* the home of the first of them */
   /* The driver never gives the card back what another process was sent, so we keep it for reuse. */
   atomic_bool exported;

@@ -40,8 +40,20 @@ static unipool_block *new_record(unipool_heap *heap, unipool_chunk *chunk, uintp
   return record;
 }
 
+/* `sign` is 1 for a block that has come to its shelf, and UINT64_MAX for one that is leaving. */
+static inline void count_idle(unipool_heap *heap, const unipool_block *block, uint64_t sign) {
+  UNIPOOL_BUMP(heap->idle[block->shelf->kind], sign * block->size);
+  if (block->shelf->kind == UNIPOOL_FOR_A_GRAPH) return;
+  unipool_chunk *chunk = block->chunk;
+  size_t before = UNIPOOL_PEEK(chunk->vacant);
+  size_t after = before + sign * block->size;
+  UNIPOOL_POKE(chunk->vacant, after);
+  if (unipool_max(before, after) == chunk->size && !UNIPOOL_PEEK(chunk->exported))
+    UNIPOOL_BUMP(heap->releasable, sign * chunk->size);
+}
+
 static void unshelve(unipool_heap *heap, unipool_block *block) {
-  UNIPOOL_BUMP(heap->idle[block->shelf->kind], -block->size);
+  count_idle(heap, block, UINT64_MAX);
   unipool_shelf_remove(block);
 }
 
@@ -67,7 +79,7 @@ static unipool_block *shelve(unipool_heap *heap, unipool_shelf *shelf, unipool_b
     absorb_next(heap, block);
   }
   unipool_shelf_add(shelf, block);
-  UNIPOOL_BUMP(heap->idle[shelf->kind], block->size);
+  count_idle(heap, block, 1);
   return block;
 }
 
@@ -183,13 +195,6 @@ static unipool_block *find(unipool_heap *heap, unipool_shelf *own, size_t size,
   return NULL;
 }
 
-static void unstick(unipool_heap *heap, unipool_chunk *chunk, size_t most) {
-  size_t bytes = unipool_min(UNIPOOL_PEEK(chunk->stuck), most);
-  if (!bytes) return;
-  chunk->stuck -= bytes;
-  heap->stuck = unipool_excess(heap->stuck, bytes);
-}
-
 static unipool_block *take_from(unipool_heap *heap, unipool_block *block,
                                 const unipool_need *need) {
   unipool_shelf *own = own_shelf(need);
@@ -200,8 +205,7 @@ static unipool_block *take_from(unipool_heap *heap, unipool_block *block,
   /* A request is exact while the cache is off, and another thread may have turned that on since. */
   block = carve(heap, block, unipool_round_up(need->size, UNIPOOL_ALIGNMENT));
   unipool_chunk *chunk = block->chunk;
-  UNIPOOL_BUMP(chunk->taken, block->size);
-  unstick(heap, chunk, block->size);
+  chunk->taken += block->size;
   chunk->busiest = unipool_max(chunk->busiest, chunk->taken);
   block->home = need->home;
   unipool_profile_note_taken(&heap->profile, block);
@@ -258,9 +262,7 @@ void unipool_heap_put(unipool_heap *heap, unipool_block *block) {
   unipool_shelf *home = block->home;
   bool returns = home && home->epoch == block->epoch &&
                  (!block->needs_fence || home->kind == UNIPOOL_FOR_A_GRAPH);
-  unipool_chunk *chunk = block->chunk;
-  UNIPOOL_BUMP(chunk->taken, -block->size);
-  if (!chunk->taken && !chunk->exported) unstick(heap, chunk, SIZE_MAX);
+  block->chunk->taken -= block->size;
   unipool_profile_note_returned(&heap->profile, block);
   block = shelve(heap, returns ? home : &heap->orphans, block);
   /* With its unused end, the chunk is in one piece, and so counts as empty. */
@@ -355,6 +357,7 @@ void unipool_heap_forget_chunk(unipool_heap *heap, unipool_block *whole) {
   *(chunk->previous ? &chunk->previous->next : &heap->chunks) = chunk->next;
   if (chunk->next) chunk->next->previous = chunk->previous;
   count_chunk(heap, chunk, UINT64_MAX);
+  UNIPOOL_ASSERT(!chunk->vacant && (heap->chunks || !heap->releasable));
   recycle(heap, whole);
   unlock(heap);
   free(chunk);
@@ -363,16 +366,6 @@ void unipool_heap_forget_chunk(unipool_heap *heap, unipool_block *whole) {
 void unipool_heap_restore_chunk(unipool_heap *heap, unipool_block *whole) {
   lock(heap);
   shelve(heap, &heap->fenced, whole);
-  unlock(heap);
-}
-
-void unipool_heap_note_stuck(unipool_heap *heap) {
-  lock(heap);
-  heap->stuck = unipool_heap_shelved(heap);
-  for (unipool_chunk *chunk = heap->chunks; chunk; chunk = chunk->next) {
-    bool stays = chunk->taken || chunk->exported;
-    UNIPOOL_POKE(chunk->stuck, stays ? unipool_excess(chunk->size, chunk->taken) : 0);
-  }
   unlock(heap);
 }
 

@@ -16,10 +16,10 @@ typedef struct unipool_heap {
   uint64_t held;
   /* These may be read without the lock. */
   _Atomic uint64_t idle[UNIPOOL_SHELF_KINDS];
+  _Atomic uint64_t releasable; /* in chunks that could go back to the driver after a fence */
   _Atomic uint64_t in_small_chunks;
   _Atomic uint64_t chunk_count;
   _Atomic uint64_t too_large_to_export;
-  _Atomic uint64_t stuck; /* idle bytes that the last hand-back could not give */
   unipool_profile profile;
 } unipool_heap;
 
@@ -40,18 +40,11 @@ static inline unipool_tier unipool_tier_of(size_t size) {
                                           : UNIPOOL_LARGE;
 }
 
-/* Freed or unused bytes that no graph or event holds, not counting the bins. It takes no lock. */
-static inline uint64_t unipool_heap_shelved(const unipool_heap *heap) {
-  return UNIPOOL_PEEK(heap->idle[UNIPOOL_FOR_ANYONE]) +
-         UNIPOOL_PEEK(heap->idle[UNIPOOL_FOR_A_STREAM]) +
-         UNIPOOL_PEEK(heap->idle[UNIPOOL_FOR_NOBODY]);
-}
-
-/* A live block's bytes, and the stuck ones that it alone keeps from the driver. It takes no lock.
- */
-static inline uint64_t unipool_heap_freed_with(const unipool_block *block) {
-  bool is_last = UNIPOOL_PEEK(block->chunk->taken) == block->size;
-  return block->size + (is_last ? UNIPOOL_PEEK(block->chunk->stuck) : 0);
+/* What the free of a live block would make releasable. It takes no lock. */
+static inline uint64_t unipool_heap_released_by(const unipool_block *block) {
+  const unipool_chunk *chunk = block->chunk;
+  bool is_last = UNIPOOL_PEEK(chunk->vacant) + block->size == chunk->size;
+  return is_last && !UNIPOOL_PEEK(chunk->exported) ? chunk->size : 0;
 }
 
 void unipool_heap_init(unipool_heap *heap, int device);
@@ -109,9 +102,6 @@ void unipool_heap_reopen(unipool_heap *heap, unipool_shelf *aside, bool fenced);
 unipool_block *unipool_heap_take_chunk(unipool_heap *heap, bool exported_too);
 void unipool_heap_forget_chunk(unipool_heap *heap, unipool_block *whole);
 void unipool_heap_restore_chunk(unipool_heap *heap, unipool_block *whole);
-
-/* All that is idle now counts as stuck, until it is taken or its chunk is empty. */
-void unipool_heap_note_stuck(unipool_heap *heap);
 
 void unipool_heap_forget_profile(unipool_heap *heap);
 

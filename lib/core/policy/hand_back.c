@@ -8,7 +8,6 @@ bool unipool_hand_back_within(unipool_pool_state *pool, uint64_t longest) {
   if (unipool_reclaim_needs_fence(pool) && unipool_reclaim_fence(pool, plan)) return false;
   if (!unipool_reclaim_await_giving(pool, plan.deadline)) return false;
   unipool_reclaim_to_driver(pool, UINT64_MAX, plan.deadline);
-  unipool_heap_note_stuck(&pool->heap);
   return true;
 }
 
@@ -17,12 +16,12 @@ bool unipool_hand_back_hangs_on_headroom(unipool_pool_state *pool) {
          unipool_hand_back_due(pool, unipool_lanes_totals(&pool->lanes).binned) == UNIPOOL_IF_SHORT;
 }
 
-unipool_hand_back_reason unipool_hand_back_decide(unipool_pool_state *pool, uint64_t more_idle) {
+unipool_hand_back_reason unipool_hand_back_decide(unipool_pool_state *pool, uint64_t more) {
   unipool_scope scope;
   if (unipool_pool_enter(pool, &scope)) return UNIPOOL_NOT_DUE;
   unipool_headroom_measure(pool);
   unipool_scope_leave(&scope);
-  unipool_hand_back_reason reason = unipool_hand_back_due(pool, more_idle);
+  unipool_hand_back_reason reason = unipool_hand_back_due(pool, more);
   return reason == UNIPOOL_IF_SHORT ? UNIPOOL_OVER_BOUND : reason;
 }
 

@@ -13,19 +13,20 @@ typedef enum unipool_hand_back_reason {
   UNIPOOL_FINISHED    /* the program has freed nearly all of a pool that crowds the card */
 } unipool_hand_back_reason;
 
-/* Calls nothing and needs no scope, so that every free of a large block can ask. */
+/* Calls nothing and needs no scope, so that every free of a large block can ask. Gaps do not count
+ * against a bound, since they cannot go back. `more` is what is not on the shelves yet, and may. */
 static inline unipool_hand_back_reason unipool_hand_back_due(unipool_pool_state *pool,
-                                                             uint64_t more_idle) {
-  uint64_t idle = unipool_heap_shelved(&pool->heap) + more_idle;
-  uint64_t stuck = UNIPOOL_PEEK(pool->heap.stuck);
-  if (idle < stuck) UNIPOOL_POKE(pool->heap.stuck, stuck = idle);
-  if (idle - stuck > unipool_settings_cache_limit(&pool->settings)) return UNIPOOL_OVER_BOUND;
-  if (idle - stuck > UNIPOOL_PEEK(pool->settings.small_cache_limit) &&
+                                                             uint64_t more) {
+  uint64_t releasable = UNIPOOL_PEEK(pool->heap.releasable) + more;
+  if (releasable > unipool_settings_cache_limit(&pool->settings)) return UNIPOOL_OVER_BOUND;
+  if (releasable > UNIPOOL_PEEK(pool->settings.small_cache_limit) &&
       unipool_headroom_in_doubt(pool))
     return UNIPOOL_IF_SHORT;
   uint64_t held = UNIPOOL_PEEK(pool->backing.on_card);
-  bool crowds = idle - stuck > unipool_max(UNIPOOL_PEEK(pool->supply.card_free), UNIPOOL_GRANULE);
-  return crowds && idle >= held - held / UNIPOOL_FINISHED_PART ? UNIPOOL_FINISHED : UNIPOOL_NOT_DUE;
+  bool crowds = releasable > unipool_max(UNIPOOL_PEEK(pool->supply.card_free), UNIPOOL_GRANULE);
+  return crowds && unipool_pool_shelved(pool) + more >= held - held / UNIPOOL_FINISHED_PART
+             ? UNIPOOL_FINISHED
+             : UNIPOOL_NOT_DUE;
 }
 
 /* Whether the cache, with every lane's bins, would have to go back if the headroom were short. */
@@ -33,7 +34,7 @@ bool unipool_hand_back_hangs_on_headroom(unipool_pool_state *pool);
 
 /* Settles UNIPOOL_IF_SHORT, for which it enters its own scope and asks the driver. Where it
  * cannot, the matter is left to the monitor. */
-unipool_hand_back_reason unipool_hand_back_decide(unipool_pool_state *pool, uint64_t more_idle);
+unipool_hand_back_reason unipool_hand_back_decide(unipool_pool_state *pool, uint64_t more);
 
 /* Enters its own scope. If it cannot, or the device stays busy, it returns false and the hand-back
  * is owed. */

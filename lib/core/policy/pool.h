@@ -102,8 +102,15 @@ unipool_pool_state *unipool_pool_new(unipool_device *device, int number);
 /* Enters the scope that the rest of this layer needs, unless it says otherwise. */
 unipool_status unipool_pool_enter(const unipool_pool_state *pool, unipool_scope *scope);
 
+/* Freed or unused bytes in our chunks that no graph or event holds, not counting the bins. */
+static inline uint64_t unipool_pool_shelved(const unipool_pool_state *pool) {
+  const _Atomic uint64_t *idle = pool->heap.idle;
+  return UNIPOOL_PEEK(idle[UNIPOOL_FOR_ANYONE]) + UNIPOOL_PEEK(idle[UNIPOOL_FOR_A_STREAM]) +
+         UNIPOOL_PEEK(idle[UNIPOOL_FOR_NOBODY]);
+}
+
 static inline uint64_t unipool_pool_idle(const unipool_pool_state *pool) {
-  return unipool_heap_shelved(&pool->heap) + unipool_lanes_totals(&pool->lanes).binned;
+  return unipool_pool_shelved(pool) + unipool_lanes_totals(&pool->lanes).binned;
 }
 
 uint64_t unipool_allowance_left(const unipool_allowance *allowance, uint64_t most);
