@@ -204,6 +204,37 @@ TEST_F(Headroom, ACacheThatIsSetKeepsItAll) {
   EXPECT_FALSE(driver_finds(share(0.03)));
 }
 
+TEST_F(Headroom, AFewBinnedBlocksDoNotHideChunksFromABound) {
+  MUST(wrap_set_option("cache", "3%"));
+  std::vector<void *> blocks(8000);
+  for (void *&ptr : blocks) ptr = alloc(512 * kKiB);
+  std::shuffle(blocks.begin(), blocks.end(), std::mt19937(1));
+  for (void *ptr : blocks) release(ptr);
+  EXPECT_TRUE(eventually([] { return stats().cached <= share(0.03); }));
+}
+
+TEST_F(Headroom, APoolIsFinishedThoughMostOfItIsGaps) {
+  release(weights);
+  MUST(wrap_trim(0));
+  std::vector<void *> blocks(share(0.5) / (4 * kMiB));
+  for (void *&ptr : blocks) ptr = alloc(4 * kMiB);
+  void *large = alloc(share(0.24));
+  for (size_t index = 0; index < blocks.size(); index++) {
+    if (index % 8) release(blocks[index]);
+  }
+  release(large);
+  EXPECT_TRUE(driver_finds(share(0.4)));
+}
+
+TEST_F(Headroom, AFreeCanFinishAPoolAndEmptyNoChunk) {
+  release(weights);
+  void *most = alloc(share(0.15));
+  alloc(share(0.045));
+  release(alloc(share(0.6)));
+  release(most);
+  EXPECT_TRUE(driver_finds(share(0.5)));
+}
+
 TEST(ManagedHeadroom, APoolLargerThanTheCardKeepsItsCache) {
   setenv("UNIPOOL_POOL", "managed", 1);
   set_variable("FAKE_CUDA_VERSION", 12080);

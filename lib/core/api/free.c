@@ -20,7 +20,8 @@ static inline bool try_keep(unipool_pool_state *pool, unipool_block *block, uint
       UNIPOOL_PEEK(pool->settings.watched))
     return false;
   bool has_bin = block->bin < UNIPOOL_BINS;
-  if (!has_bin && unipool_hand_back_due(pool, unipool_heap_released_by(block))) return false;
+  if (!has_bin && unipool_hand_back_due_with(pool, block->size, unipool_heap_released_by(block)))
+    return false;
   unipool_lane *lane = block->lane;
   unipool_lane_lock(lane);
   bool kept = (stream_key == OWN_STREAM_KEY || unipool_lane_is_on(block, stream_key)) &&
@@ -91,7 +92,8 @@ static void release(unipool_pool_state *pool, unipool_block *block, unipool_stre
   }
   bool put_off = reason ? !unipool_hand_back(pool, reason)
                         : UNIPOOL_PEEK(pool->heap.idle[UNIPOOL_FOR_NOBODY]) > 0;
-  if (put_off || ordering == UNIPOOL_AFTER_OTHER_STREAMS || ordering == UNIPOOL_AFTER_GRAPH)
+  if (put_off || unipool_hand_back_may_be_hidden(pool) || ordering == UNIPOOL_AFTER_OTHER_STREAMS ||
+      ordering == UNIPOOL_AFTER_GRAPH)
     unipool_monitor_start();
 }
 

@@ -38,9 +38,7 @@ static bool return_orphans(unipool_pool_state *pool) {
 
 /* Returns false if the device was busy. */
 static bool do_chores(unipool_pool_state *pool, bool is_short) {
-  /* A few binned blocks can hide many chunks that are otherwise empty. */
-  if (unipool_headroom_is_at_stake(pool) && unipool_headroom_in_doubt(pool))
-    unipool_lanes_empty_all_bins(&pool->lanes);
+  if (unipool_hand_back_may_be_hidden(pool)) unipool_lanes_empty_all_bins(&pool->lanes);
   if (is_short || pool->hand_back.owed || unipool_hand_back_due(pool, 0)) {
     if (!unipool_hand_back_within(pool, UNIPOOL_QUIET)) return false;
     pool->hand_back.owed = false;
