@@ -198,6 +198,18 @@ TEST_F(Headroom, ASteadyLoopThatFillsTheCardKeepsFittingWithFewFences) {
   EXPECT_EQ(stats().retries, 0U);
 }
 
+TEST_F(Headroom, AStepThatFillsTheCardLeavesNoSurvivorInItsLargestChunk) {
+  leave(share(0.3));
+  for (int lap = 0; lap < 4; lap++) {
+    void *activations = alloc(share(0.01));
+    void *logits = alloc(share(0.025));
+    void *gradient = alloc(share(0.025));
+    void *rest = nullptr;
+    ASSERT_EQ(unipool_alloc(&rest, share(0.235), 0, nullptr), UNIPOOL_OK) << "in lap " << lap;
+    for (void *ptr : {activations, rest, logits, gradient}) release(ptr);
+  }
+}
+
 TEST_F(Headroom, ACacheThatIsSetKeepsItAll) {
   MUST(wrap_set_option("cache", "100%"));
   for (void *ptr : fill_with(256 * kMiB)) release(ptr);

@@ -47,6 +47,7 @@ def tight(bench: Bench, workers: list[Worker]) -> None:
 def memory(bench: Bench, workers: list[Worker]) -> None:
     for row in ("largest_batch", "survivors"):
         bench.compare(row, workers, 1, f"pressure.{row}")
+    bench.compare("largest_beside_weights", workers, 1, "pressure.largest_batch", True)
     bench.compare("limit", _named(workers, "unipool"), 1, "pressure.limit")
     pair = _named(workers, "native", "unipool")
     bench.compare("busy_allocation", pair, 1, "pressure.busy_allocation")

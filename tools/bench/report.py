@@ -38,6 +38,7 @@ TARGETS = [
     Target("tight_*_steady", "at 95%: time, second pass", BEST_TORCH, 1, 0.80),
     Target("full_card_step_time", "steady step at 99%", BEST_TORCH, 1.01, 0.97),
     Target("largest_batch_each_held", "largest batch: card per item", EXPANDABLE, 1, 0.997),
+    Target("largest_beside_weights_each_held", "the same, beside weights", EXPANDABLE, 1, 0.997),
     # The allowance is 128 MiB over the 2 MiB that are live, and the aim 32 MiB over.
     Target("survivors_held", "survivors: card held", ("allowance",), 1, 34 / 130),
     Target("limit_held", "under a limit: card held", ("limit",), 1.05, 1),

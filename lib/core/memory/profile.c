@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "lib/core/base/clock.h"
 #include "lib/core/base/tuning.h"
 
 static uint64_t *most_at(unipool_profile *profile, uint64_t blocks) {
@@ -23,6 +24,11 @@ static bool is_dwarfed(const unipool_profile *profile, const unipool_chunk *chun
          chunk->size > UNIPOOL_PEEK(profile->largest_replaceable) * UNIPOOL_IRREPLACEABLE_PART /
                            UNIPOOL_CROWDING_PART &&
          size < chunk->size / UNIPOOL_DWARFED_PART >> unipool_min(profile->leniency, 63);
+}
+
+static bool card_cannot_afford(unipool_profile *profile, size_t gap) {
+  uint64_t until = UNIPOOL_PEEK(profile->full_until);
+  return until && gap > UNIPOOL_GAP_ON_A_FULL_CARD && unipool_now() < until;
 }
 
 static bool is_in_small_pinned_chunk(const unipool_block *idle) {
@@ -54,6 +60,8 @@ bool unipool_profile_refuses(unipool_profile *profile, const unipool_block *idle
   /* What a graph has used goes to no one else, so it cannot be cut anew. */
   if (cutting == UNIPOOL_CUT_NEVER || idle->shelf->kind == UNIPOOL_FOR_A_GRAPH) return false;
   if (is_cheapest_to_share(profile, idle, size)) return false;
+  /* This earns a loop no leniency, since the card would have no more room for that. */
+  if (!loosely && card_cannot_afford(profile, chunk->size - size)) return true;
   bool refuses = is_dwarfed(profile, chunk, size) || (loosely && strands_pinned_chunk(idle, size));
   if (!refuses && !loosely) {
     refuses = cutting == UNIPOOL_CUT_ALWAYS && idle->shelf->kind == UNIPOOL_FOR_ANYONE
@@ -127,5 +135,6 @@ void unipool_profile_forget(unipool_profile *profile) {
   memset(profile->most_bytes, 0, sizeof profile->most_bytes);
   memset(profile->refused_before, 0, sizeof profile->refused_before);
   profile->leniency = 0;
+  if (!profile->blocks) profile->full_until = 0;
   profile->shares_small_pinned_chunks = false;
 }

@@ -22,7 +22,12 @@ unipool_hand_back_reason unipool_hand_back_decide(unipool_pool_state *pool, uint
   unipool_headroom_measure(pool);
   unipool_scope_leave(&scope);
   unipool_hand_back_reason reason = unipool_hand_back_due(pool, more);
-  return reason == UNIPOOL_IF_SHORT ? UNIPOOL_OVER_BOUND : reason;
+  if (reason != UNIPOOL_IF_SHORT) return reason;
+  /* A low release threshold makes the headroom short on a card that has room for gaps. */
+  uint64_t gaps = pool->backing.on_card / UNIPOOL_WASTED_PART;
+  if (pool->supply.card_free < unipool_max(gaps, pool->settings.small_cache_limit))
+    pool->heap.profile.full_until = unipool_now() + UNIPOOL_FULLNESS_REMEMBERED;
+  return UNIPOOL_OVER_BOUND;
 }
 
 /* A loop that keeps finishing soon uses up the allowance, and stops waiting. A bound is waited for

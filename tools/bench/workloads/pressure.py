@@ -20,8 +20,11 @@ def _new(size: int) -> Any:
     return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
-def largest_batch() -> Sample:
-    """In sequences of 64 tokens. The card is cut down so that the search is quick."""
+def largest_batch(beside_weights: bool = False) -> Sample:
+    """In sequences of 64 tokens. The card is cut down so that the search is quick.
+
+    Frozen weights can take the rest instead, in which case the allocator holds them.
+    """
     room = 12 * GiB
 
     def trains(batch: int) -> bool:
@@ -44,7 +47,8 @@ def largest_batch() -> Sample:
         return fits
 
     def sample() -> Figures:
-        with card.leaving(room):
+        _weights = _new(card.free_bytes() - room if beside_weights else 0)
+        with card.leaving(None if beside_weights else room):
             fits = search()
         return {"count": fits, "each_held": room / fits}
 
@@ -58,11 +62,13 @@ def full_card_step() -> Sample:
 
     def sample() -> Figures:
         empty_card()
+        # Most of them come first, or the step would be placed as on an empty card.
+        weights = [_new(card.free_bytes() - 24 * GiB)]
         step, spent = models.gpt(768, layers=12), []
         for _ in range(4):
             step(16, 1024)
         free, total = torch.cuda.mem_get_info()
-        _weights = _new(free - total // 100)
+        weights.append(_new(free - total // 100))
         for _ in range(16):
             start = time.perf_counter_ns()
             step(16, 1024)
