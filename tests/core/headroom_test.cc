@@ -199,15 +199,30 @@ TEST_F(Headroom, ASteadyLoopThatFillsTheCardKeepsFittingWithFewFences) {
 }
 
 TEST_F(Headroom, AStepThatFillsTheCardLeavesNoSurvivorInItsLargestChunk) {
-  leave(share(0.3));
   for (int lap = 0; lap < 4; lap++) {
     void *activations = alloc(share(0.01));
     void *logits = alloc(share(0.025));
     void *gradient = alloc(share(0.025));
     void *rest = nullptr;
     ASSERT_EQ(unipool_alloc(&rest, share(0.235), 0, nullptr), UNIPOOL_OK) << "in lap " << lap;
+    if (!lap) {
+      leave(share(0.005));
+      MUST(wrap_set_option("cache",
+                           "auto"));  // has the headroom measured, as the monitor soon would
+    }
     for (void *ptr : {activations, rest, logits, gradient}) release(ptr);
   }
+}
+
+TEST_F(Headroom, AJobThatHasRoomAgainSettles) {
+  cycle(1, stats().device_free, nullptr);
+  uint64_t allocations = 0;
+  for (int lap = 0; lap < 400; lap++) {
+    allocations = fake_cuda_calls("cuMemAllocFromPoolAsync");
+    cycle(1, share(0.02), nullptr);
+    cycle(3, share(0.005), nullptr);
+  }
+  EXPECT_EQ(fake_cuda_calls("cuMemAllocFromPoolAsync"), allocations);
 }
 
 TEST_F(Headroom, ACacheThatIsSetKeepsItAll) {

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "lib/core/base/clock.h"
 #include "lib/core/base/tuning.h"
 
 static uint64_t *most_at(unipool_profile *profile, uint64_t blocks) {
@@ -24,11 +23,6 @@ static bool is_dwarfed(const unipool_profile *profile, const unipool_chunk *chun
          chunk->size > UNIPOOL_PEEK(profile->largest_replaceable) * UNIPOOL_IRREPLACEABLE_PART /
                            UNIPOOL_CROWDING_PART &&
          size < chunk->size / UNIPOOL_DWARFED_PART >> unipool_min(profile->leniency, 63);
-}
-
-static bool card_cannot_afford(unipool_profile *profile, size_t gap) {
-  uint64_t until = UNIPOOL_PEEK(profile->full_until);
-  return until && gap > UNIPOOL_GAP_ON_A_FULL_CARD && unipool_now() < until;
 }
 
 static bool is_in_small_pinned_chunk(const unipool_block *idle) {
@@ -61,7 +55,9 @@ bool unipool_profile_refuses(unipool_profile *profile, const unipool_block *idle
   if (cutting == UNIPOOL_CUT_NEVER || idle->shelf->kind == UNIPOOL_FOR_A_GRAPH) return false;
   if (is_cheapest_to_share(profile, idle, size)) return false;
   /* This earns a loop no leniency, since the card would have no more room for that. */
-  if (!loosely && card_cannot_afford(profile, chunk->size - size)) return true;
+  if (!loosely && UNIPOOL_PEEK(profile->snug_misses) &&
+      chunk->size - size > UNIPOOL_GAP_ON_A_FULL_CARD)
+    return true;
   bool refuses = is_dwarfed(profile, chunk, size) || (loosely && strands_pinned_chunk(idle, size));
   if (!refuses && !loosely) {
     refuses = cutting == UNIPOOL_CUT_ALWAYS && idle->shelf->kind == UNIPOOL_FOR_ANYONE
@@ -81,9 +77,14 @@ bool unipool_profile_keeps_out(const unipool_profile *profile, const unipool_chu
          (chunk->users ? size <= UNIPOOL_LARGEST_MEDIUM : waste(chunk, size) > 0);
 }
 
+static void count_miss(unipool_profile *profile) {
+  if (profile->snug_misses) profile->snug_misses--;
+}
+
 /* A request that keeps being refused belongs to a steady loop, which gets the room to run in peace.
  */
 void unipool_profile_note_cut(unipool_profile *profile, size_t size) {
+  count_miss(profile);
   if (profile->refused != size) return;
   uint64_t request = size * UNIPOOL_STAGES + profile->blocks;
   for (int index = 0; index < UNIPOOL_REFUSALS_REMEMBERED; index++) {
@@ -100,6 +101,7 @@ void unipool_profile_note_cut(unipool_profile *profile, size_t size) {
  * split large ones. */
 void unipool_profile_note_overruled(unipool_profile *profile, const unipool_block *idle,
                                     size_t size) {
+  count_miss(profile);
   if (profile->refused != size) return;
   if (is_in_small_pinned_chunk(idle)) {
     profile->shares_small_pinned_chunks = true;
@@ -135,6 +137,6 @@ void unipool_profile_forget(unipool_profile *profile) {
   memset(profile->most_bytes, 0, sizeof profile->most_bytes);
   memset(profile->refused_before, 0, sizeof profile->refused_before);
   profile->leniency = 0;
-  if (!profile->blocks) profile->full_until = 0;
+  if (!profile->blocks) profile->snug_misses = 0;
   profile->shares_small_pinned_chunks = false;
 }

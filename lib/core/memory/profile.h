@@ -17,8 +17,8 @@ typedef struct unipool_profile {
   unipool_cutting cutting;
   bool shares_small_pinned_chunks;
   _Atomic uint64_t largest_replaceable; /* a larger chunk may have no room for a second one */
-  _Atomic uint64_t full_until; /* the time up to which the card counts as too full for gaps */
-  uint64_t blocks;             /* that are off the shelves */
+  _Atomic unsigned snug_misses;         /* for this many more, the card is too full for gaps */
+  uint64_t blocks;                      /* that are off the shelves */
   uint64_t bytes;
   uint64_t occupied; /* the chunks that they lie in */
   uint64_t leniency; /* in steps of UNIPOOL_LENIENCY_PART */

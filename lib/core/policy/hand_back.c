@@ -3,10 +3,20 @@
 #include "lib/core/base/clock.h"
 #include "lib/core/policy/reclaim.h"
 
+/* A low release threshold makes the headroom short on a card that has room for gaps. Without a
+ * pool, a refused chunk could not go back while the device is busy. */
+static bool is_too_full_for_gaps(const unipool_pool_state *pool) {
+  const unipool_backing *backing = &pool->backing;
+  return backing->pool && unipool_headroom_is_at_stake(pool) && unipool_headroom_in_doubt(pool) &&
+         unipool_backing_room(backing) <
+             unipool_max(backing->on_card / UNIPOOL_WASTED_PART, pool->settings.small_cache_limit);
+}
+
 bool unipool_hand_back_within(unipool_pool_state *pool, uint64_t longest) {
   unipool_fence_plan plan = {unipool_deadline(longest), UNIPOOL_IF_QUIET, false};
   if (unipool_reclaim_needs_fence(pool) && unipool_reclaim_fence(pool, plan)) return false;
   if (!unipool_reclaim_await_giving(pool, plan.deadline)) return false;
+  if (is_too_full_for_gaps(pool)) pool->heap.profile.snug_misses = UNIPOOL_SNUG_MISSES;
   unipool_reclaim_to_driver(pool, UINT64_MAX, plan.deadline);
   return true;
 }
@@ -22,12 +32,7 @@ unipool_hand_back_reason unipool_hand_back_decide(unipool_pool_state *pool, uint
   unipool_headroom_measure(pool);
   unipool_scope_leave(&scope);
   unipool_hand_back_reason reason = unipool_hand_back_due(pool, more);
-  if (reason != UNIPOOL_IF_SHORT) return reason;
-  /* A low release threshold makes the headroom short on a card that has room for gaps. */
-  uint64_t gaps = pool->backing.on_card / UNIPOOL_WASTED_PART;
-  if (pool->supply.card_free < unipool_max(gaps, pool->settings.small_cache_limit))
-    pool->heap.profile.full_until = unipool_now() + UNIPOOL_FULLNESS_REMEMBERED;
-  return UNIPOOL_OVER_BOUND;
+  return reason == UNIPOOL_IF_SHORT ? UNIPOOL_OVER_BOUND : reason;
 }
 
 /* A loop that keeps finishing soon uses up the allowance, and stops waiting. A bound is waited for

@@ -30,6 +30,7 @@ def largest_batch(beside_weights: bool = False) -> Sample:
     def trains(batch: int) -> bool:
         """From a new model, and for long enough that the blocks settle where they will stay."""
         empty_card()
+        _weights = _new(card.free_bytes() - room if beside_weights else 0)
         step = models.gpt(768)
         try:
             for _ in range(10):
@@ -47,7 +48,6 @@ def largest_batch(beside_weights: bool = False) -> Sample:
         return fits
 
     def sample() -> Figures:
-        _weights = _new(card.free_bytes() - room if beside_weights else 0)
         with card.leaving(None if beside_weights else room):
             fits = search()
         return {"count": fits, "each_held": room / fits}
