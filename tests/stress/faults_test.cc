@@ -96,6 +96,8 @@ class Script {
     release(alloc(kKiB, a), a);
     MUST(wrap_set_option("reserve", "off"));
     MUST(cuCtxSynchronize());
+    // The monitor may have blocks in hand, which one trim would miss.
+    eventually([] { return !wrap_trim(UNIPOOL_ALL_DEVICES) && !fake_cuda_outstanding(); });
     expect_nothing_held(0);
     expect_nothing_held(1);
     EXPECT_EQ(fake_cuda_outstanding(), 0U);
