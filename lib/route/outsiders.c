@@ -59,9 +59,10 @@ static void *choose_entry(const char *symbol, void *caller) {
   return unipool_entry_for_import(symbol, caller);
 }
 
-static bool rewrite(const unipool_library *library, unipool_caller *caller) {
+static bool rewrite(const unipool_library *library, void *(*choose)(const char *, void *),
+                    unipool_caller *caller) {
   if (routing_is_on && unipool_library_keep(library))
-    unipool_library_rewrite(library, choose_entry, caller);
+    unipool_library_rewrite(library, choose, caller);
   return routing_is_on;
 }
 
@@ -77,16 +78,10 @@ UNIPOOL_UNINSTRUMENTED static void *examining_dlsym(void *handle, const char *sy
   return entry ? entry : dlsym(handle, symbol);
 }
 
+/* For ctypes and cffi. Many packages bring them, and few of those for CUDA. */
 static void *choose_dlsym(const char *symbol, void *unused) {
   (void)unused;
   return strcmp(symbol, "dlsym") ? NULL : __extension__(void *) examining_dlsym;
-}
-
-/* For ctypes and cffi. Many packages bring them, and few of those for CUDA. */
-static bool examine_its_lookups(const unipool_library *library) {
-  if (routing_is_on && unipool_library_keep(library))
-    unipool_library_rewrite(library, choose_dlsym, NULL);
-  return routing_is_on;
 }
 
 /* Retries the library if it is one for that. The runtime's users are judged in its place. */
@@ -96,11 +91,11 @@ static bool is_served(const unipool_library *library, const char *real, bool was
       unipool_known_as(library, real, UNIPOOL_PASS_OVER) ||
       (unipool_loading_named && unipool_known_as(library, real, UNIPOOL_AWAIT)))
     return true;
-  if (begins_with_any(real, "_cffi_backend")) return examine_its_lookups(library);
+  if (begins_with_any(real, "_cffi_backend")) return rewrite(library, choose_dlsym, NULL);
   /* It may be part of the program, which is then judged as any other. */
-  if (unipool_library_holds(library, in_ctypes)) examine_its_lookups(library);
+  if (unipool_library_holds(library, in_ctypes)) rewrite(library, choose_dlsym, NULL);
   if (begins_with_any(real, RETRIED) || unipool_known_as(library, real, UNIPOOL_RETRY))
-    return rewrite(library, retried) && !was_in_use;
+    return rewrite(library, choose_entry, retried) && !was_in_use;
   if (unipool_adapter_first_outsider()) return false; /* which spares reading its file */
   unipool_source source = unipool_library_source(real);
   return source == UNIPOOL_ASKS_RUNTIME ? runtime_is_routed() : source == UNIPOOL_ASKS_NOBODY;
@@ -110,7 +105,7 @@ static void route_if_runtime(const unipool_library *library) {
   if (!routes_runtime || !unipool_library_is_called(library, "", "lib" UNIPOOL_RUNTIME)) return;
   unipool_caller *runtime;
   if (!unipool_caller_enrol(&runtime, UNIPOOL_RUNTIME, UNIPOOL_ROUTE_GENERAL))
-    rewrite(library, runtime);
+    rewrite(library, choose_entry, runtime);
 }
 
 static void examine(const unipool_library *library, bool was_in_use) {

@@ -207,8 +207,8 @@ TEST_F(Headroom, AStepThatFillsTheCardLeavesNoSurvivorInItsLargestChunk) {
     ASSERT_EQ(unipool_alloc(&rest, share(0.235), 0, nullptr), UNIPOOL_OK) << "in lap " << lap;
     if (!lap) {
       leave(share(0.005));
-      MUST(wrap_set_option("cache",
-                           "auto"));  // has the headroom measured, as the monitor soon would
+      // This has the headroom measured, as the monitor soon would.
+      MUST(wrap_set_option("cache", "auto"));
     }
     for (void *ptr : {activations, rest, logits, gradient}) release(ptr);
   }

@@ -4,13 +4,11 @@
 #include "lib/core/policy/monitor.h"
 
 void unipool_keep_headroom(unipool_pool_state *pool) {
-  unipool_scope scope;
   if (!unipool_hand_back_hangs_on_headroom(pool)) return;
   unipool_monitor_start();
-  if (unipool_pool_enter(pool, &scope)) return;
-  unipool_headroom_measure(pool);
-  if (unipool_headroom_in_doubt(pool)) unipool_hand_back(pool, UNIPOOL_OVER_BOUND);
-  unipool_scope_leave(&scope);
+  uint64_t binned = unipool_lanes_totals(&pool->lanes).binned;
+  if (unipool_hand_back_decide(pool, binned) == UNIPOOL_OVER_BOUND)
+    unipool_hand_back(pool, UNIPOOL_OVER_BOUND);
 }
 
 /* The monitor finds what a stream has taken of another device. */

@@ -309,14 +309,8 @@ uint64_t unipool_heap_idle_at_home(unipool_heap *heap, const unipool_need *need)
 }
 
 bool unipool_heap_has_idle_chunk(unipool_heap *heap) {
-  bool found = false;
   lock(heap);
-  for (const unipool_chunk *chunk = heap->chunks; chunk && !found; chunk = chunk->next) {
-    const unipool_block *block = chunk->first;
-    if (chunk->exported || (block->shelf == &heap->fenced && !block->after)) continue;
-    while (block && block->shelf && block->shelf->kind != UNIPOOL_FOR_A_GRAPH) block = block->after;
-    found = !block;
-  }
+  bool found = heap->releasable > heap->fenced.whole_chunks;
   unlock(heap);
   return found;
 }

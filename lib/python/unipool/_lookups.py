@@ -46,7 +46,8 @@ def _cffi_tables() -> Iterator[dict[str, object]]:
                 yield from map(vars, getattr(found, "_libraries", ()))
     if backend := sys.modules.get("_cffi_backend"):
         ffis = [_route.attributes_of(name).get("ffi") for name in list(sys.modules)]
-        for found in gc.get_referrers(*(ffi for ffi in ffis if type(ffi) is backend.FFI)):
+        ffis = [ffi for ffi in ffis if type(ffi) is backend.FFI]
+        for found in gc.get_referrers(*ffis) if ffis else ():  # it would walk the heap for none
             if type(found) is backend.Lib:
                 yield from (part for part in gc.get_referents(found) if type(part) is dict)
 
