@@ -21,7 +21,7 @@ LARGE_VARIABLE = """.version 7.0
     .visible .entry mark() { st.global.u32 [table], 1; ret; }"""
 
 
-def fill_the_card_with_cache(torch, others_hold=128 * MiB):
+def fill_the_card_with_cache(torch, others_hold=128 * MiB, cache_keeps_it=True):
     """To its last page, or it would be luck which call is the first to find no room."""
     freed = torch.empty(unipool.stats().device_free - others_hold, dtype=torch.uint8, device="cuda")
     allocate = ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2
@@ -31,6 +31,7 @@ def fill_the_card_with_cache(torch, others_hold=128 * MiB):
     assert unipool.stats().device_free < 16 * MiB
     del freed
     torch.cuda.synchronize()
+    assert not cache_keeps_it or unipool.stats().device_free < 16 * MiB
 
 
 def use_cublas(torch, ones):
@@ -60,6 +61,9 @@ def use_cupys_kernel(_torch, ones):
     assert ones[0, 0].item() == 0
 
 
+USES = [use_cublas, use_cufft, use_cupys_kernel, use_nccl]
+
+
 def start(**options):
     unipool.install(**options)
     import cupy  # noqa: F401 (a load could hand the cache back)
@@ -76,13 +80,21 @@ def start_without_headroom(control):
 
 
 @retried
-@pytest.mark.parametrize("use", [use_cublas, use_cufft, use_cupys_kernel, use_nccl])
+@pytest.mark.parametrize("use", USES)
 def test_code_is_first_used_when_the_cache_fills_the_card(control, use):
     torch, ones, _weights = start_without_headroom(control)
     fill_the_card_with_cache(torch)
     with pytest.raises(RuntimeError) if control else nullcontext() as failure:
         use(torch, ones)
     print(failure)
+
+
+def test_such_code_leaves_the_default_cache_its_room():
+    torch, ones, _weights = start()
+    fill_the_card_with_cache(torch, cache_keeps_it=False)
+    for use in USES:
+        use(torch, ones.fill_(1))
+    assert unipool.stats().cache_limit == unipool.stats().device_total
 
 
 @retried
@@ -163,7 +175,7 @@ def test_the_headroom_serves_what_is_not_retried(control, percent_of_others, tmp
     torch, ones, _weights = start(**CONTROL if control else {})
     load = ctypes.CDLL(path).load
     total = unipool.stats().device_total
-    fill_the_card_with_cache(torch, total * percent_of_others // 100)
+    fill_the_card_with_cache(torch, total * percent_of_others // 100, cache_keeps_it=control)
     assert load(LARGE_VARIABLE.encode()) == (2 if control else 0)
     with pytest.raises(RuntimeError, match="out of memory") if control else nullcontext():
         use_many_kernels(torch, ones)
@@ -176,6 +188,6 @@ def test_the_headroom_serves_what_is_not_retried(control, percent_of_others, tmp
 @pytest.mark.parametrize("control", [False, True], ids=["default", "control"])
 def test_another_process_can_start_after_the_pool_was_full(control):
     torch, _ones, _weights = start(**CONTROL if control else {})
-    fill_the_card_with_cache(torch)
+    fill_the_card_with_cache(torch, cache_keeps_it=control)
     source = "import helpers; helpers.use_device()"
     assert bool(program(source, PYTHONPATH=str(ROOT / "tests")).returncode) == control
