@@ -35,6 +35,21 @@ class Headroom : public testing::Test {
     return blocks;
   }
 
+  // Fills the card and has a chunk handed back, after which large chunks are not to be split.
+  static void have_a_tight_step() {
+    void *activations = alloc(share(0.05));
+    leave(64 * kMiB);
+    MUST(wrap_set_option("cache", "auto"));  // has the headroom measured, as the monitor soon would
+    release(activations);
+  }
+
+  static bool splits_an_empty_chunk() {
+    release(alloc(600 * kMiB));
+    uint64_t allocations = fake_cuda_calls("cuMemAllocFromPoolAsync");
+    alloc(200 * kMiB);
+    return fake_cuda_calls("cuMemAllocFromPoolAsync") == allocations;
+  }
+
   void *weights = nullptr;  // a pool that is nearly empty would give everything back anyway
 };
 
@@ -57,11 +72,13 @@ TEST_F(Headroom, AThresholdThatIsSetBindsTheCacheToo) {
 
 TEST_F(Headroom, TheDriverHasItWhereOthersHoldTheRestOfTheCard) {
   leave(share(0.4));
-  for (int lap = 0; lap < 3; lap++) {
+  uint64_t most_cached = 0;  // a monitor that looks amid a lap's frees may give all of them back
+  for (int lap = 0; lap < 5; lap++) {
     cycle(63, 256 * kMiB, nullptr);
     EXPECT_EQ(stats().device_free, 256 * kMiB) << "another process could take what is released";
-    EXPECT_GE(stats().cached, share(0.3));
+    most_cached = std::max(most_cached, stats().cached);
   }
+  EXPECT_GE(most_cached, share(0.3));
   EXPECT_TRUE(driver_finds(share(0.03)));
 }
 
@@ -223,6 +240,41 @@ TEST_F(Headroom, AJobThatHasRoomAgainSettles) {
     cycle(3, share(0.005), nullptr);
   }
   EXPECT_EQ(fake_cuda_calls("cuMemAllocFromPoolAsync"), allocations);
+}
+
+TEST_F(Headroom, AChunkThatFitsIsSplitRatherThanABusyDeviceWaitedFor) {
+  std::vector<void *> blocks(80);
+  for (void *&ptr : blocks) ptr = alloc(20 * kMiB);
+  void *large = alloc(600 * kMiB);
+  have_a_tight_step();
+  alloc(share(0.05));
+  // These go to the driver as holes, from which it can cut nothing.
+  for (size_t index = 0; index < blocks.size(); index += 2) release(blocks[index]);
+  alloc(30 * kMiB);
+  release(large);
+  Gate busy(nullptr);
+  EXPECT_EQ(alloc(200 * kMiB), large);
+  EXPECT_TRUE(busy.holds());
+}
+
+TEST_F(Headroom, AChunkIsNotSplitAfterATightStep) {
+  have_a_tight_step();
+  EXPECT_FALSE(splits_an_empty_chunk());
+}
+
+TEST_F(Headroom, ALowThresholdAloneLeavesChunksToBeSplit) {
+  MUST(wrap_set_option("release_threshold", "10%"));
+  release(alloc(share(0.05)));
+  ASSERT_EQ(stats().cached, 0U);
+  EXPECT_TRUE(splits_an_empty_chunk());
+}
+
+TEST_F(Headroom, ATrimOfAnEmptyPoolForgetsATightStep) {
+  have_a_tight_step();
+  release(weights);
+  MUST(wrap_trim(0));
+  alloc(share(0.2));
+  EXPECT_TRUE(splits_an_empty_chunk());
 }
 
 TEST_F(Headroom, ACacheThatIsSetKeepsItAll) {

@@ -33,8 +33,8 @@
 /* A gap under this part of the pool is let be. A steady loop's allowance grows in these steps. */
 #define UNIPOOL_LENIENCY_PART 32
 /* After a hand-back on a nearly full card, no empty chunk is split with more than this left over.
- * Such steps are cut anew anyway, and a survivor in a large chunk could end the job. A job that has
- * room again is rid of the rule after this many misses, which is several steps' worth. */
+ * Such steps are cut anew anyway, and a survivor in a large chunk could end the job. The rule ends
+ * this many misses after the last such hand-back, which is several steps' worth. */
 #define UNIPOOL_GAP_ON_A_FULL_CARD (2 * UNIPOOL_GRANULE)
 #define UNIPOOL_SNUG_MISSES 256
 /* A request under this part of an empty chunk that is a third of the card gets its own, or one

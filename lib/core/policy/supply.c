@@ -1,5 +1,6 @@
 #include "lib/core/policy/supply.h"
 
+#include "lib/core/base/clock.h"
 #include "lib/core/policy/outgrown.h"
 #include "lib/core/policy/patience.h"
 #include "lib/core/policy/reclaim.h"
@@ -54,6 +55,16 @@ static bool may_reuse(const unipool_pool_state *pool, const unipool_need *need) 
   return pool->settings.cache_limit && !need->as_device_memory;
 }
 
+/* What the driver's pool seemed to have room for can turn out to be holes. Recovery would then wait
+ * long for a busy device, in order to cut anew a chunk that fits as it is. */
+static unipool_block *rather_than_wait(unipool_pool_state *pool, const unipool_need *need) {
+  if (!may_reuse(pool, need) || unipool_heap_gain(&pool->heap, need).own < need->size) return NULL;
+  unipool_fence_plan plan = {unipool_deadline(UNIPOOL_LONGEST_WAIT_FOR_OWN), UNIPOOL_IF_QUIET,
+                             false};
+  if (!unipool_reclaim_fence(pool, plan)) return NULL;
+  return unipool_heap_take(&pool->heap, need, UNIPOOL_LOOSE_FIT);
+}
+
 typedef struct attempt {
   const unipool_need *need;
   unipool_block **block;
@@ -94,7 +105,8 @@ unipool_status unipool_supply(unipool_pool_state *pool, unipool_lane *lane,
       may_fit ? unipool_grow(pool, &ample, UNIPOOL_IF_ROOM, block) : UNIPOOL_OUT_OF_MEMORY;
   if (status == UNIPOOL_OUT_OF_MEMORY && ample.size > need->size)
     status = unipool_grow(pool, need, UNIPOOL_IF_ROOM, block);
-  if (status == UNIPOOL_OUT_OF_MEMORY && may_fit && !need->dispensable)
-    status = unipool_recover(pool, need->size, retry, &(attempt){need, block});
-  return status;
+  if (status != UNIPOOL_OUT_OF_MEMORY || !may_fit || need->dispensable) return status;
+  *block = rather_than_wait(pool, need);
+  *from_driver = !*block;
+  return *block ? UNIPOOL_OK : unipool_recover(pool, need->size, retry, &(attempt){need, block});
 }
