@@ -1,6 +1,7 @@
 // However full the cache leaves the card, the driver finds room for a kernel's code.
 #include <algorithm>
 #include <random>
+#include <thread>
 
 #include "tests/core/support.h"
 #include "tests/fake_driver/control.h"
@@ -41,6 +42,20 @@ class Headroom : public testing::Test {
     leave(64 * kMiB);
     MUST(wrap_set_option("cache", "auto"));  // has the headroom measured, as the monitor soon would
     release(activations);
+    std::this_thread::sleep_for(150ms);  // for the monitor, which may have begun a fence too
+  }
+
+  // On a full card, whose driver has only holes, from which it can cut nothing.
+  static void *leave_a_chunk_and_holes() {
+    std::vector<void *> blocks(80);
+    for (void *&ptr : blocks) ptr = alloc(20 * kMiB);
+    void *large = alloc(600 * kMiB);
+    have_a_tight_step();
+    alloc(share(0.05));
+    for (size_t index = 0; index < blocks.size(); index += 2) release(blocks[index]);
+    alloc(30 * kMiB);
+    release(large);
+    return large;
   }
 
   static bool splits_an_empty_chunk() {
@@ -54,10 +69,14 @@ class Headroom : public testing::Test {
 };
 
 TEST_F(Headroom, TheCardGetsWhatTheReleaseThresholdLeavesIt) {
-  for (void *ptr : fill_with(256 * kMiB)) release(ptr);
-  MUST(cuCtxSynchronize());
-  EXPECT_GE(stats().device_free, share(0.04) - 32 * kMiB);
-  EXPECT_GE(stats().cached, share(0.6));
+  uint64_t most_cached = 0;  // a monitor that looks amid a lap's frees may give all of them back
+  for (int lap = 0; lap < 5; lap++) {
+    cycle(127, 256 * kMiB, nullptr);
+    MUST(cuCtxSynchronize());
+    EXPECT_GE(stats().device_free, share(0.04) - 32 * kMiB);
+    most_cached = std::max(most_cached, stats().cached);
+  }
+  EXPECT_GE(most_cached, share(0.6));
 }
 
 TEST_F(Headroom, AThresholdThatIsSetBindsTheCacheToo) {
@@ -72,7 +91,7 @@ TEST_F(Headroom, AThresholdThatIsSetBindsTheCacheToo) {
 
 TEST_F(Headroom, TheDriverHasItWhereOthersHoldTheRestOfTheCard) {
   leave(share(0.4));
-  uint64_t most_cached = 0;  // a monitor that looks amid a lap's frees may give all of them back
+  uint64_t most_cached = 0;
   for (int lap = 0; lap < 5; lap++) {
     cycle(63, 256 * kMiB, nullptr);
     EXPECT_EQ(stats().device_free, 256 * kMiB) << "another process could take what is released";
@@ -243,18 +262,18 @@ TEST_F(Headroom, AJobThatHasRoomAgainSettles) {
 }
 
 TEST_F(Headroom, AChunkThatFitsIsSplitRatherThanABusyDeviceWaitedFor) {
-  std::vector<void *> blocks(80);
-  for (void *&ptr : blocks) ptr = alloc(20 * kMiB);
-  void *large = alloc(600 * kMiB);
-  have_a_tight_step();
-  alloc(share(0.05));
-  // These go to the driver as holes, from which it can cut nothing.
-  for (size_t index = 0; index < blocks.size(); index += 2) release(blocks[index]);
-  alloc(30 * kMiB);
-  release(large);
+  void *large = leave_a_chunk_and_holes();
   Gate busy(nullptr);
   EXPECT_EQ(alloc(200 * kMiB), large);
   EXPECT_TRUE(busy.holds());
+}
+
+TEST_F(Headroom, OnAnIdleDeviceThatChunkIsCutAnewBehindOneFence) {
+  leave_a_chunk_and_holes();
+  uint64_t fences = fake_cuda_calls("cuMemFree_v2");
+  alloc(200 * kMiB);
+  EXPECT_LT(stats().cached, 32 * kMiB);
+  EXPECT_EQ(fake_cuda_calls("cuMemFree_v2"), fences + 1);
 }
 
 TEST_F(Headroom, AChunkIsNotSplitAfterATightStep) {

@@ -230,6 +230,15 @@ unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_need *need,
   return block;
 }
 
+bool unipool_heap_has_loose_fit(unipool_heap *heap, const unipool_need *need) {
+  if (unipool_tier_of(need->size) == UNIPOOL_SMALL) return false;
+  const unipool_shelf *own = own_shelf(need);
+  lock(heap);
+  bool found = snug_fit(heap, own, UNIPOOL_LARGE, need->size, own, true);
+  unlock(heap);
+  return found;
+}
+
 static void count_chunk(unipool_heap *heap, const unipool_chunk *chunk, uint64_t sign) {
   UNIPOOL_BUMP(heap->chunk_count, sign);
   if (chunk->size > UNIPOOL_LARGEST_EXPORT) UNIPOOL_BUMP(heap->too_large_to_export, sign);

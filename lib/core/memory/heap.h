@@ -66,6 +66,9 @@ typedef enum unipool_reach {
 /* The best fit, in hand and not yet in the table, or NULL. */
 unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_need *need, unipool_reach reach);
 
+/* Whether the request's own shelf has a large block for UNIPOOL_LOOSE_FIT. */
+bool unipool_heap_has_loose_fit(unipool_heap *heap, const unipool_need *need);
+
 /* Adds a new chunk and takes from it. NULL, with nothing added, if the host is out of memory. */
 unipool_block *unipool_heap_grow(unipool_heap *heap, const unipool_chunk *described,
                                  const unipool_need *need);

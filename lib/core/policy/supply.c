@@ -55,16 +55,6 @@ static bool may_reuse(const unipool_pool_state *pool, const unipool_need *need) 
   return pool->settings.cache_limit && !need->as_device_memory;
 }
 
-/* What the driver's pool seemed to have room for can turn out to be holes. Recovery would then wait
- * long for a busy device, in order to cut anew a chunk that fits as it is. */
-static unipool_block *rather_than_wait(unipool_pool_state *pool, const unipool_need *need) {
-  if (!may_reuse(pool, need) || unipool_heap_gain(&pool->heap, need).own < need->size) return NULL;
-  unipool_fence_plan plan = {unipool_deadline(UNIPOOL_LONGEST_WAIT_FOR_OWN), UNIPOOL_IF_QUIET,
-                             false};
-  if (!unipool_reclaim_fence(pool, plan)) return NULL;
-  return unipool_heap_take(&pool->heap, need, UNIPOOL_LOOSE_FIT);
-}
-
 typedef struct attempt {
   const unipool_need *need;
   unipool_block **block;
@@ -80,6 +70,18 @@ static unipool_status retry(unipool_pool_state *pool, unipool_effort effort, voi
   *again->block = unipool_heap_take(&pool->heap, again->need, UNIPOOL_ANY_TIER);
   if (*again->block) unipool_reclaim_to_driver(pool, 0, UINT64_MAX);
   return *again->block ? UNIPOOL_OK : status;
+}
+
+/* What the driver's pool seemed to have room for can turn out to be holes. Recovery would then wait
+ * long for a busy device, in order to cut anew a chunk that fits as it is. */
+static bool rather_than_wait(unipool_pool_state *pool, attempt *again) {
+  if (!may_reuse(pool, again->need) || !unipool_heap_has_loose_fit(&pool->heap, again->need))
+    return false;
+  unipool_fence_plan plan = {unipool_deadline(UNIPOOL_LONGEST_WAIT_FOR_OWN), UNIPOOL_IF_QUIET,
+                             false};
+  if (!unipool_reclaim_fence(pool, plan)) return !retry(pool, UNIPOOL_IF_ROOM, again);
+  *again->block = unipool_heap_take(&pool->heap, again->need, UNIPOOL_LOOSE_FIT);
+  return *again->block;
 }
 
 static bool could_ever_fit(const unipool_pool_state *pool, size_t size) {
@@ -106,7 +108,7 @@ unipool_status unipool_supply(unipool_pool_state *pool, unipool_lane *lane,
   if (status == UNIPOOL_OUT_OF_MEMORY && ample.size > need->size)
     status = unipool_grow(pool, need, UNIPOOL_IF_ROOM, block);
   if (status != UNIPOOL_OUT_OF_MEMORY || !may_fit || need->dispensable) return status;
-  *block = rather_than_wait(pool, need);
-  *from_driver = !*block;
-  return *block ? UNIPOOL_OK : unipool_recover(pool, need->size, retry, &(attempt){need, block});
+  attempt again = {need, block};
+  if (rather_than_wait(pool, &again)) return UNIPOOL_OK;
+  return unipool_recover(pool, need->size, retry, &again);
 }
