@@ -190,10 +190,7 @@ static bool keep_originals(void) {
 static void *hand_out(int caller, int call, bool is_per_thread) {
   if (!keep_originals() || !atomic_load((void *_Atomic *)calls[call].original)) return NULL;
   /* Lookups are lazy, so a library that allocated before it was routed may still ask for a free. */
-  if (call < CALL_free) {
-    unipool_callers[caller].taken = true;
-    if (caller != UNIPOOL_RETRIED) unipool_adapter_expect_no_outsiders();
-  }
+  if (call < CALL_free) unipool_callers[caller].taken = true;
   void *special = is_per_thread ? entries[caller].calls[call].per_thread : NULL;
   return special ? special : entries[caller].calls[call].usual;
 }

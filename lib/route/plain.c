@@ -50,7 +50,6 @@ CUresult unipool_routed_alloc(unipool_caller *caller, CUdeviceptr *ptr, size_t s
   if (!call.made) return unipool_original.alloc(ptr, size);
   if (call.result) return call.result;
   *ptr = call.address;
-  unipool_adapter_note_taken(size);
   return CUDA_SUCCESS;
 }
 

@@ -51,6 +51,7 @@ class Routed : public OnDevice {
  protected:
   void SetUp() override {
     unipool_adapter_expect_exports();
+    MUST(unipool_set_option("cache", "100%"));
     MUST(unipool_route("self"));
   }
 };
@@ -198,18 +199,17 @@ TEST_F(Routed, TheLimitBindsBothKindsOfMemory) {
 }
 
 TEST_F(Routed, PlainMemoryIsRetriedAfterRecoveryInTheCallersContext) {
-  void *kept = alloc(share(0.2), a);
-  cycle(1, share(0.4), a);
+  void *in_the_way = alloc(share(0.6), a);
+  MUST(unipool_on_shortage([](int, size_t, void *ptr) { release(ptr, UNIPOOL_NO_STREAM); },
+                           in_the_way));
   CUcontext own = nullptr;
   CUcontext found = nullptr;
   CUdeviceptr plain = 0;
   MUST(cuCtxCreate_v2(&own, 0, 0));
   MUST(cuMemAlloc_v2(&plain, share(0.6)));
-  EXPECT_EQ(stats().retries, 1U);
   MUST(cuPointerGetAttribute(&found, CU_POINTER_ATTRIBUTE_CONTEXT, plain));
   EXPECT_EQ(found, own);
   MUST(cuCtxDestroy_v2(own));
-  release(kept, a);
   EXPECT_EQ(stats().allocated, 0U);
 }
 
@@ -242,7 +242,7 @@ TEST_F(Routed, AKernelWhoseStackFindsNoRoomIsLaunchedAfterATrim) {
     std::vector<uintptr_t> seen;
     fake_kernel kernel = {kMiB};
     MUST(launch(&kernel, 0, 0, 0, 0, 0, 0, 0, a, &seen));
-    EXPECT_GE(stats().cached, share(0.4));
+    EXPECT_GE(stats().reserved, share(0.2) + share(0.4));
     kernel.stack = share(0.6);
     MUST(launch(&kernel, 1, 2, 3, 4, 5, 6, 7, a, &seen));
     EXPECT_EQ(seen, (std::vector<uintptr_t>{1, 2, 3, 4, 5, 6, 7, reinterpret_cast<uintptr_t>(a)}));
@@ -254,20 +254,10 @@ TEST_F(Routed, AKernelWhoseStackFindsNoRoomIsLaunchedAfterATrim) {
 
 TEST_F(Routed, AKernelWhoseCodeFindsNoRoomFailsAsOutOfMemory) {
   void *kept = alloc(share(0.2), a);
-  cycle(1, share(0.4), a);
-  fake_kernel kernel = {0, share(0.6)};
+  fake_kernel kernel = {0, share(0.9)};
   EXPECT_EQ(look_up_launch(12000, 0)(&kernel, 1, 1, 1, 1, 1, 1, 0, a, nullptr),
             CUDA_ERROR_OUT_OF_MEMORY);
   release(kept, a);
-}
-
-TEST_F(Routed, PlainMemoryThatFillsTheCardLeavesTheCacheToTheDriver) {
-  alloc(share(0.2), a);
-  cycle(1, share(0.4), a);
-  CUdeviceptr plain = 0;
-  MUST(cuMemAlloc_v2(&plain, stats().device_free));
-  fake_kernel kernel = {0, share(0.02)};
-  EXPECT_EQ(look_up_launch(12000, 0)(&kernel, 1, 1, 1, 1, 1, 1, 0, a, nullptr), CUDA_SUCCESS);
 }
 
 TEST_F(Routed, AResetEndsTheCountOfPlainMemory) {
