@@ -35,8 +35,6 @@ tensorflow_plugin = Extension(
     extra_link_args=["-ldl", "-Wl,-rpath,$ORIGIN"],
 )
 
-loads_hook = Extension("unipool.libunipool_loads", ["lib/loads/hook.c"], extra_link_args=LINK_LIBC)
-
 
 def python_extension(name: str, folder: str) -> Extension:
     return Extension(
@@ -81,7 +79,7 @@ class Build(build_ext):
 
 
 setup(
-    ext_modules=[core, tensorflow_plugin, loads_hook, *python_extensions],
+    ext_modules=[core, tensorflow_plugin, *python_extensions],
     cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

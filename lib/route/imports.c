@@ -23,11 +23,9 @@
 #define IS_IMPORT(type) false
 #endif
 
-_Thread_local bool unipool_holding_loader;
-_Thread_local bool unipool_forking;
-
 typedef struct walk {
-  int wanted;
+  int wanted;          /* a position, or -1 */
+  const void *address; /* or else something in the library, or NULL */
   unipool_library *found;
   int count;
   uint64_t loads;
@@ -37,22 +35,21 @@ static int visit(struct dl_phdr_info *info, size_t size, void *argument) {
   (void)size;
   walk *now = argument;
   now->loads = info->dlpi_adds;
-  if (now->count++ != now->wanted) return 0;
+  bool is_wanted = now->count++ == now->wanted;
+  if (!is_wanted && !now->address) return 0;
   snprintf(now->found->path, sizeof now->found->path, "%s", info->dlpi_name);
   now->found->base = info->dlpi_addr;
   now->found->segments = info->dlpi_phdr;
   now->found->segment_count = info->dlpi_phnum;
-  return 1;
+  return is_wanted || unipool_library_holds(now->found, now->address);
 }
 
 /* A child that is forked during a walk finds the loader's list locked for good, so each waits for
  * the other. The waits have a limit, since a walk may be held up by one that needs the forker. */
 static atomic_int walks;
 static atomic_int forks;
-static atomic_bool list_may_be_locked;
 
-/* Keeps one thread from sealing a page that another is about to write. A fork does not hold it,
- * since another handler may wait for a thread that is loading. */
+/* Keeps one thread from sealing a page that another is about to write. */
 static pthread_mutex_t page_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void await_none(const atomic_int *under_way) {
@@ -62,21 +59,15 @@ static void await_none(const atomic_int *under_way) {
 }
 
 static void before_fork(void) {
-  unipool_forking = true;
   forks++;
   await_none(&walks);
 }
 
-static void after_fork(void) {
-  unipool_forking = false;
-  forks--;
-}
+static void after_fork(void) { forks--; }
 
 static void in_child(void) {
   pthread_mutex_init(&page_lock, NULL);
-  unipool_forking = false;
   forks = walks = 0;
-  list_may_be_locked = true;
 }
 
 __attribute__((constructor)) static void survive_forks(void) {
@@ -92,11 +83,8 @@ static bool take_walk(walk *now) {
   }
   bool found = dl_iterate_phdr(visit, now);
   walks--;
-  list_may_be_locked = false;
   return found;
 }
-
-bool unipool_library_list_may_be_locked(void) { return list_may_be_locked; }
 
 int unipool_library_count(uint64_t *loads) {
   walk all = {.wanted = -1};
@@ -107,6 +95,10 @@ int unipool_library_count(uint64_t *loads) {
 
 bool unipool_library_at(unipool_library *library, int position) {
   return take_walk(&(walk){.wanted = position, .found = library});
+}
+
+bool unipool_library_holding(unipool_library *library, const void *address) {
+  return take_walk(&(walk){.wanted = -1, .address = address, .found = library});
 }
 
 static bool has_stem(const char *file, const char *stem) {
@@ -121,11 +113,9 @@ bool unipool_library_is_called(const unipool_library *library, const char *real,
   return has_stem(file, name) || (!strncmp(file, "lib", 3) && has_stem(file + 3, name));
 }
 
-/* A library is listed before it is relocated. Opening it waits for the thread that loads it, but on
- * that thread it would run the library's constructors early. */
+/* A library is listed before it is relocated. Opening it waits for the thread that loads it. */
 bool unipool_library_keep(const unipool_library *library) {
-  return !*library->path || unipool_holding_loader ||
-         dlopen(library->path, RTLD_LAZY | RTLD_NOLOAD);
+  return !*library->path || dlopen(library->path, RTLD_LAZY | RTLD_NOLOAD);
 }
 
 bool unipool_library_find(unipool_library *library, const char *name, int *cursor) {
@@ -184,8 +174,8 @@ static const void *table_at(const unipool_library *library, ElfW(Addr) address) 
   return (const void *)(address < library->base ? library->base + address : address);
 }
 
-int unipool_library_rewrite(const unipool_library *library,
-                            void *(*choose)(const char *symbol, void *argument), void *argument) {
+int unipool_library_rewrite(const unipool_library *library, unipool_chooser *choose,
+                            void *argument) {
   const ElfW(Phdr) *dynamic = segment(library, PT_DYNAMIC);
   if (!dynamic) return 0;
   ElfW(Addr) tags[DT_NUM] = {0};
@@ -201,8 +191,12 @@ int unipool_library_rewrite(const unipool_library *library,
       if (!IS_IMPORT(ELF64_R_TYPE(entry->r_info)) || entry->r_addend) continue;
       /* A function that the library defines is its own stub, which goes on to ask dlsym. */
       const ElfW(Sym) *symbol = &symbols[ELF64_R_SYM(entry->r_info)];
-      void *function = symbol->st_shndx ? NULL : choose(names + symbol->st_name, argument);
-      if (function) rewritten += store(library, library->base + entry->r_offset, function);
+      if (symbol->st_shndx) continue;
+      uintptr_t slot = library->base + entry->r_offset;
+      const void *current;
+      memcpy((void *)&current, (const void *)slot, sizeof current);
+      void *function = choose(names + symbol->st_name, current, argument);
+      if (function) rewritten += store(library, slot, function);
     }
   }
   return rewritten;

@@ -14,20 +14,12 @@ typedef struct unipool_library {
   int segment_count;
 } unipool_library;
 
-/* Set while this thread is inside the loader. All libraries are then relocated, and stay. */
-extern _Thread_local bool unipool_holding_loader;
-
-/* Set while this thread is in a fork, which its own walks would wait for. */
-extern _Thread_local bool unipool_forking;
-
-/* Other code may have been walking the loader's list at a fork, which locks the child's for good,
- * though it can still open what is loaded. So this is true in a child until a walk has ended. */
-bool unipool_library_list_may_be_locked(void);
-
 /* How many libraries are loaded. They are listed oldest first, and `loads` only ever grows. */
 int unipool_library_count(uint64_t *loads);
 
 bool unipool_library_at(unipool_library *library, int position);
+
+bool unipool_library_holding(unipool_library *library, const void *address);
 
 /* A name is "self", the real path of a library or of a folder above it, or a file's name, which may
  * lack its "lib" and whatever follows a '.' or a '-'. `real` is the library's real path. */
@@ -41,8 +33,11 @@ bool unipool_library_find(unipool_library *library, const char *name, int *curso
 
 bool unipool_library_holds(const unipool_library *library, const void *address);
 
-/* Points each import for which `choose` gives a function at that function, and counts them. */
-int unipool_library_rewrite(const unipool_library *library,
-                            void *(*choose)(const char *symbol, void *argument), void *argument);
+/* Gives the function that an import should point at in place of `current`, or NULL to leave it. */
+typedef void *unipool_chooser(const char *symbol, const void *current, void *argument);
+
+/* Returns how many imports it has changed. */
+int unipool_library_rewrite(const unipool_library *library, unipool_chooser *choose,
+                            void *argument);
 
 #endif /* UNIPOOL_ROUTE_IMPORTS_H_ */

@@ -11,7 +11,7 @@
 #include "lib/core/base/parse.h"
 #include "lib/route/entries.h"
 #include "lib/route/exports.h"
-#include "lib/route/known.h"
+#include "lib/route/imports.h"
 
 typedef struct rewriting {
   const unipool_caller *caller;
@@ -19,7 +19,8 @@ typedef struct rewriting {
   bool calls_runtime;
 } rewriting;
 
-static void *choose_entry(const char *symbol, void *argument) {
+static void *choose_entry(const char *symbol, const void *current, void *argument) {
+  (void)current;
   rewriting *now = argument;
   now->calls_runtime |= !strncmp(symbol, "cudaMalloc", 10) || !strncmp(symbol, "cudaFree", 8);
   return unipool_entry_for_import(symbol, now->caller);
@@ -47,7 +48,6 @@ static unipool_status rewrite(rewriting *done, const char *library, const char *
   UNIPOOL_TRY(unipool_caller_enrol(&caller, name, kind));
   done->caller = caller;
   do {
-    unipool_known_settle(*found.path ? found.path : "self", UNIPOOL_PASS_OVER);
     if (may_route(&found)) done->replaced += unipool_library_rewrite(&found, choose_entry, done);
   } while (unipool_library_find(&found, library, &cursor));
   return UNIPOOL_OK;
@@ -68,10 +68,6 @@ unipool_status unipool_adapter_route(const char *library, const char *name,
                       library);
 }
 
-void unipool_adapter_route_await(const char *library) {
-  unipool_known_settle(library, UNIPOOL_AWAIT);
-}
-
 unipool_status unipool_adapter_route_load(const char *library) {
   if (!library || !*library)
     return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "the name of the library to route is empty");
@@ -83,11 +79,7 @@ unipool_status unipool_adapter_route_load(const char *library) {
   } else {
     snprintf(file, sizeof file, "%s%s.so", strncmp(library, "lib", 3) ? "lib" : "", library);
   }
-  unipool_adapter_route_await(library);
-  unipool_loading_named = true;
-  void *loaded = dlopen(file, RTLD_LAZY);
-  unipool_loading_named = false;
-  if (loaded) return UNIPOOL_OK;
+  if (dlopen(file, RTLD_LAZY)) return UNIPOOL_OK;
   return unipool_fail(UNIPOOL_INVALID_ARGUMENT,
                       "cannot route %s, which is not loaded and does not load: %s", library,
                       dlerror());

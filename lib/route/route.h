@@ -24,9 +24,6 @@ typedef enum unipool_route_kind {
 UNIPOOL_API unipool_status unipool_adapter_route(const char *library, const char *name,
                                                  unipool_route_kind kind);
 
-/* Says that `library` is about to be routed, since loading another named one may bring it. */
-UNIPOOL_API void unipool_adapter_route_await(const char *library);
-
 /* Loads `library` as unipool_route would, and routes nothing. */
 UNIPOOL_API unipool_status unipool_adapter_route_load(const char *library);
 
@@ -38,6 +35,17 @@ UNIPOOL_API bool unipool_adapter_route_is_on(void);
 /* Whether a library routed under `name` has taken a routed call in place of the driver's. None does
  * if it looked the driver up before it was routed. */
 UNIPOOL_API bool unipool_adapter_route_taken(const char *name);
+
+/* Retries the listed libraries among those loaded since the last call, and any in `packages`, which
+ * are real paths and end with NULL. With `route_runtime`, it routes a shared runtime among them. */
+UNIPOOL_API void unipool_adapter_retry_new_libraries(const char *const *packages,
+                                                     bool route_runtime);
+
+/* Retries the library that `address` lies in. */
+UNIPOOL_API void unipool_adapter_retry_library_at(const void *address);
+
+/* The retried form of one of the driver's functions. Any other function is returned as it is. */
+UNIPOOL_API void *unipool_adapter_retried_function(void *function);
 
 /* What the `limit` option comes to on a card of `total` bytes. Starts nothing. */
 UNIPOOL_API uint64_t unipool_adapter_limit_on_card(uint64_t total);

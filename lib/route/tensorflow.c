@@ -51,7 +51,8 @@ static char *answer(const char *variable) {
   return routed ? "cuda_malloc_async" : NULL;
 }
 
-static void *choose_getenv(const char *symbol, void *unused) {
+static void *choose_getenv(const char *symbol, const void *current, void *unused) {
+  (void)current;
   (void)unused;
   return strcmp(symbol, "getenv") ? NULL : __extension__(void *) answer;
 }

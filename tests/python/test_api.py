@@ -55,13 +55,6 @@ def test_keywords_override_variables(tmp_path):
     assert _options.get("build_dir") == str(tmp_path)
 
 
-def test_install_lifts_the_caches_bound_even_with_routing_off():
-    total = unipool.stats().device_total
-    assert unipool.stats().cache_limit == total * 3 // 100
-    unipool.install(route="off")
-    assert unipool.stats().cache_limit == total
-
-
 def test_exclude_can_be_turned_off_in_the_usual_words():
     for nothing in ("none", " None ", "OFF", "0", 0, False, []):
         unipool.install(exclude="rmm")

@@ -29,7 +29,6 @@ import ctypes, os, signal, sys, time, unipool
 from unipool import _core
 
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-_core.library.unipool_adapter_expect_no_outsiders()  # a full cache, as after install()
 
 def take(size, owner="torch"):
     return _core.allocate(size, _core.owner(owner), 0)

@@ -126,7 +126,6 @@ def test_the_sdist_makes_a_manylinux_abi3_wheel_that_installs_with_the_headers(t
         "unipool/_cupy_pinned.abi3.so",
         "unipool/_frames.abi3.so",
         "unipool/libunipool.so",
-        "unipool/libunipool_loads.so",
         "unipool/libunipool_tensorflow.so",
     ]
     assert "unipool-tensorflow.pth" in names

@@ -79,7 +79,6 @@ def test_jax_gets_the_cache_its_name_and_rows_in_the_trace(release, tmp_path):
     assert numpy.asarray(array)[-1] == 7
     assert _core.pool_of(array.unsafe_buffer_pointer()) == unipool.pool_handle()
     assert driver_threshold(unipool.pool_handle()) == OUR_THRESHOLD
-    assert unipool.stats().cache_limit == 2048 * MiB
     assert unipool.stats().frameworks == {"jax": 4 * MiB, "other": 0}
     assert unipool.stats().reserved_peak < 100 * MiB
     own = jax_gpu().memory_stats()
@@ -174,7 +173,7 @@ def test_tensorflow_is_routed_into_any_pool_also_by_a_server_after_sessions_with
     assert held_by("tensorflow") == unipool.stats().allocated == pytest.approx(4 * MiB, rel=0.01)
     assert _core.owner_stats(0, _core.owner("tensorflow")).limit == 0
     assert "TF_GPU_ALLOCATOR" not in os.environ
-    assert unipool.stats().cache_limit == 2048 * MiB and not frameworks.problems
+    assert not frameworks.problems
 
 
 @with_tensorflow(FAKE_CUDA_DEVICES="2")
@@ -316,20 +315,6 @@ def test_a_named_package_is_routed_when_it_is_imported(solver, monkeypatch):
     use_device()
     assert importlib.import_module("physics").work() == 0
     assert held_by("physics") == MiB + 512
-
-
-@pytest.mark.isolated(**STAND_IN)
-def test_routing_lifts_the_caches_bound_only_once_it_takes_effect(tmp_path):
-    source = """#include <dlfcn.h>
-        void look_up(void) { dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuMemAllocAsync"); }"""
-    path = build_library(tmp_path / "liblazy.so", source)
-    library = CDLL(path)
-    library.look_up()
-    _core.check(_core.library.unipool_route(bytes(path)))
-    total = unipool.stats().device_total
-    assert unipool.stats().cache_limit == total * 3 // 100
-    library.look_up()
-    assert unipool.stats().cache_limit == total
 
 
 def test_doctor_says_which_libraries_are_routed_and_why_not(solver):

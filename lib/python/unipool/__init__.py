@@ -56,7 +56,6 @@ def install(**options: str | float | bool | os.PathLike[str] | list[str] | None)
     from . import _options, frameworks
 
     _options.apply(options)
-    # A load between these two would have the named libraries examined before they are routed.
     frameworks.attach_all()
     if _options.is_on("sites"):
         from . import _marks

@@ -79,7 +79,7 @@ def apply(options: Mapping[str, object]) -> None:
             raise ValueError("UNIPOOL_CPU_TENSORS=managed (option cpu_tensors) needs pool=managed")
         if get("cpu_tensors") == "pinned" and not is_on("pinned"):
             raise ValueError("UNIPOOL_CPU_TENSORS=pinned (option cpu_tensors) needs pinned=on")
-        _route.load_named(get("route"), excluded())
+        _route.load_named(get("route"))
         # Last, because opening the trace replaces an older one.
         change("trace", options.get("trace"))
         check(library.unipool_adapter_load_options())

@@ -7,13 +7,9 @@ import functools
 import os
 import sys
 
-from . import _imports
+from . import _imports, _retry
 from ._core import last_error, library
 from ._supported import MODULES
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 GENERAL, FRAMEWORK, CAPPED_FRAMEWORK = range(3)
 RUNTIME, BINDINGS = LIBRARIES = ("cudart", "cuda.bindings")
@@ -27,7 +23,6 @@ library.unipool_adapter_route_is_on.restype = ctypes.c_bool
 
 obstacles: dict[str, str | None] = {}
 """For each name whose routing was tried, why it is not routed, or None."""
-_allowed = [False, False]
 
 
 def is_on() -> bool:
@@ -53,16 +48,9 @@ def confirm(name: str) -> bool:
     return not obstacles.get(name)
 
 
-def attributes_of(name: str) -> dict[str, Any]:
-    """An ordinary look at an attribute would wake a lazy module, or a stub's __getattr__."""
-    module = sys.modules.get(name)
-    is_module = issubclass(type(module), type(sys))
-    return object.__getattribute__(module, "__dict__") if is_module else {}
-
-
 def files_of(name: str) -> list[str]:
-    attributes = attributes_of(name)
-    paths = attributes.get("__path__") or [attributes.get("__file__")]
+    module = sys.modules.get(name)
+    paths = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
     return [path for path in paths if isinstance(path, str)]
 
 
@@ -92,30 +80,11 @@ def is_module(word: str) -> bool:
     return bool(_places_of(word))
 
 
-@functools.cache
-def introduce(place: str, retried: bool) -> None:
-    """The libraries there are no outsiders."""
-    library.unipool_adapter_know_libraries(os.fsencode(place), retried)
-
-
-def _allow(routing: bool, runtime: bool) -> None:
-    """Tells the core what it may rewrite in the libraries that are loaded from now on."""
-    _allowed[:] = routing, runtime
-    library.unipool_adapter_route_later_libraries(routing, runtime)
-
-
-def load_named(option: str, excluded: set[str]) -> None:
-    """The options may yet be refused, so these loads obey both them and the ones before."""
-    files = [os.fsencode(word) for word in named(option) if not is_module(word)]
-    for file in files:
-        library.unipool_adapter_route_await(file)
-    routing, runtime = _allowed
-    _allow(routing, runtime and not excluded & _SPARE_THE_RUNTIME)
-    try:
-        if any(map(library.unipool_adapter_route_load, files)):
+def load_named(option: str) -> None:
+    """Routes nothing, since the options may yet be refused."""
+    for word in named(option):
+        if not is_module(word) and library.unipool_adapter_route_load(os.fsencode(word)):
             raise ValueError(f"UNIPOOL_ROUTE (option route): {last_error()}")
-    finally:
-        _allow(routing, runtime)
 
 
 def _route_module(name: str, module: str) -> None:
@@ -123,16 +92,14 @@ def _route_module(name: str, module: str) -> None:
 
 
 def route_runtime(excluded: set[str]) -> None:
-    reasons = excluded & _SPARE_THE_RUNTIME
-    _allow(is_on(), not reasons)
-    if reasons:
+    if reasons := excluded & _SPARE_THE_RUNTIME:
         obstacles[RUNTIME] = f"UNIPOOL_EXCLUDE names {min(reasons)}"
     else:
         route(RUNTIME, ["libcudart"])
 
 
 def route_libraries(option: str, excluded: set[str]) -> None:
-    """All but the frameworks, whose adapters route them."""
+    """All but the frameworks, whose adapters route them. Also starts the retry."""
     route_runtime(excluded)
     if BINDINGS in excluded:
         obstacles[BINDINGS] = f"UNIPOOL_EXCLUDE names {BINDINGS}"
@@ -141,10 +108,14 @@ def route_libraries(option: str, excluded: set[str]) -> None:
         for part in ("cydriver", "cyruntime"):
             callback = functools.partial(_route_module, BINDINGS, BINDINGS)
             _imports.when_imported(f"{BINDINGS}.{part}", callback)
+    packages: list[str] = []
     for word in named(option):
         if places := _places_of(word):
-            for place in places:
-                introduce(place, retried=True)  # for what its import does not load
+            packages += places  # to retry what its import does not load
             _imports.when_imported(word, functools.partial(_route_module, owner_of(word), word))
         else:
             route(owner_of(word), [word])
+    if is_on():
+        _retry.watch(packages, route_runtime=not excluded & _SPARE_THE_RUNTIME)
+    else:
+        _retry.stop()

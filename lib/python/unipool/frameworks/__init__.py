@@ -11,7 +11,7 @@ import importlib
 import sys
 from types import ModuleType
 
-from .. import _core, _imports, _options, _outsiders, _route
+from .. import _core, _imports, _options, _route
 from .._supported import MODULES as MODULES
 from .._supported import RMM_ACCELERATORS
 from ._problems import Reporting
@@ -26,11 +26,7 @@ def adapter(name: str) -> ModuleType:
 
 def _attach(name: str) -> None:
     _route.route_runtime(_options.excluded())  # its native code may have loaded it
-    if name in _attached:
-        return
-    if name in _options.excluded():
-        _core.library.unipool_adapter_expect_outsiders()
-    else:
+    if name not in _attached and name not in _options.excluded():
         with Reporting(name):
             adapter(name).attach()
             _attached.append(name)
@@ -45,11 +41,9 @@ def _give_way_to(name: str) -> None:
 
 
 def attach_all() -> None:
-    _core.library.unipool_adapter_expect_no_outsiders()
     if _route.is_on():  # otherwise JAX and TensorFlow can share only the default pool
         _core.library.unipool_adapter_expect_exports()
     _route.route_libraries(_options.get("route"), _options.excluded())
-    _outsiders.watch()
     for name, module in MODULES.items():
         _imports.when_imported(module, lambda name=name: _attach(name))  # type: ignore[misc]
     for name in RMM_ACCELERATORS:

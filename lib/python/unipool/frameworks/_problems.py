@@ -44,6 +44,5 @@ class Reporting:
             error = NotShared(str(error) or repr(error), remedy)
         if self.name not in problems:
             problems[self.name] = error
-            _core.library.unipool_adapter_expect_outsiders()
             warn(f"{self.name} is not in the shared pool: {error}")
         return True

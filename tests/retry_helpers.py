@@ -1,16 +1,12 @@
 """Libraries that allocate by themselves, and a cache that stands in their way."""
 
-from helpers import (
-    MiB,
-    driver,
-    use_device,
-)
+from helpers import STAND_IN, MiB, use_device
 
-import unipool
 from unipool import _core
 
 CARD = 2048 * MiB
 WANTED = CARD * 6 // 10
+FULL_CACHE = STAND_IN | {"UNIPOOL_CACHE": "100%"}
 
 LINKS_DRIVER = f"""int cuMemAlloc_v2(void *, unsigned long);
     int work(void) {{ void *ptr; return cuMemAlloc_v2(&ptr, {WANTED}); }}"""
@@ -32,13 +28,10 @@ LINKS_RUNTIME = f"""int cudaMalloc(void *, unsigned long);
 
 
 def fill_the_cache():
-    """The weights keep the pool from being nearly empty, which would give everything back."""
+    """Call it just before the request, which needs no retry once the cache has lain idle.
+
+    The weights keep the pool from being nearly empty, which would give everything back.
+    """
     use_device()
     _core.allocate(CARD // 10, 0, 0)
     _core.free(_core.allocate(WANTED, 0, 0), 0)
-    driver("cuCtxSynchronize")
-    assert cache_is_small() or unipool.stats().cached >= WANTED
-
-
-def cache_is_small():
-    return unipool.stats().cache_limit == CARD * 3 // 100
