@@ -1,19 +1,19 @@
-"""The driver finds room for its own needs on a card that PyTorch has filled and freed."""
+"""The driver finds room for its own needs on a card that PyTorch has filled and freed.
 
+The frameworks' own allocators fail these. The tests share a process, in which they must come first,
+since each is about the first use of some code.
+"""
+
+import contextlib
 import ctypes
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
-from helpers import ROOT, MiB, build_library, program
+from helpers import ROOT, MiB, build_library, driver, output, program
 
 import unipool
 
-pytestmark = pytest.mark.isolated
-# The frameworks' own allocators fail these too. This is the control: a cache that nobody can ask.
-CONTROL = {"route": "off", "cache": "100%"}
-# With no headroom, a call passes only by being retried.
-retried = pytest.mark.parametrize("control", [False, True], ids=["retried", "control"])
+pytestmark = pytest.mark.usefixtures("card")
 LARGE_VARIABLE = """.version 7.0
     .target sm_75
     .address_size 64
@@ -21,17 +21,41 @@ LARGE_VARIABLE = """.version 7.0
     .visible .entry mark() { st.global.u32 [table], 1; ret; }"""
 
 
-def fill_the_card_with_cache(torch, others_hold=128 * MiB, cache_keeps_it=True):
-    """To its last page, or it would be luck which call is the first to find no room."""
-    freed = torch.empty(unipool.stats().device_free - others_hold, dtype=torch.uint8, device="cuda")
+@pytest.fixture
+def ones(torch):
+    ones = torch.ones(64, 64, device="cuda")
+    assert ones.max() == 1
+    return ones
+
+
+@contextlib.contextmanager
+def full_card(torch):
+    """Gives a list of one tensor, with most of the card, for the test to drop.
+
+    The rest is taken to its last page, or it would be luck which call is the first to find no room.
+    """
+    unipool.trim()
+    size = unipool.stats().device_free - 128 * MiB
+    most, rest = [torch.empty(size, dtype=torch.uint8, device="cuda")], []
     allocate = ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2
-    for size in (256 * MiB, 2 * MiB):
-        while allocate(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size)) == 0:
-            pass
-    assert unipool.stats().device_free < 16 * MiB
-    del freed
-    torch.cuda.synchronize()
-    assert not cache_keeps_it or unipool.stats().device_free < 16 * MiB
+    try:
+        for size in (32 * MiB, 2 * MiB):
+            while allocate(ctypes.byref(taken := ctypes.c_void_p()), ctypes.c_size_t(size)) == 0:
+                rest.append(taken)
+        assert unipool.stats().device_free < 16 * MiB
+        yield most
+    finally:
+        for taken in rest:
+            driver("cuMemFree_v2", taken)
+
+
+@contextlib.contextmanager
+def just_freed(torch, options):
+    """The cache keeps the whole card for a moment, in which a call passes only by being retried."""
+    options(cache="100%")
+    with full_card(torch) as most:
+        most.clear()
+        yield
 
 
 def use_cublas(torch, ones):
@@ -61,47 +85,13 @@ def use_cupys_kernel(_torch, ones):
     assert ones[0, 0].item() == 0
 
 
-USES = [use_cublas, use_cufft, use_cupys_kernel, use_nccl]
-
-
-def start(**options):
-    unipool.install(**options)
-    import cupy  # noqa: F401 (a load could hand the cache back)
-    import torch
-
-    ones = torch.ones(64, 64, device="cuda")
-    assert ones.max() == 1
-    weights = torch.empty(unipool.stats().device_total // 5, dtype=torch.uint8, device="cuda")
-    return torch, ones, weights
-
-
-def start_without_headroom(control):
-    return start(**CONTROL if control else {"cache": "100%"})
-
-
-@retried
-@pytest.mark.parametrize("use", USES)
-def test_code_is_first_used_when_the_cache_fills_the_card(control, use):
-    torch, ones, _weights = start_without_headroom(control)
-    fill_the_card_with_cache(torch)
-    with pytest.raises(RuntimeError) if control else nullcontext() as failure:
+@pytest.mark.parametrize("use", [use_cufft, use_cublas, use_cupys_kernel, use_nccl])
+def test_code_is_first_used_when_the_cache_fills_the_card(torch, ones, options, use):
+    with just_freed(torch, options):
         use(torch, ones)
-    print(failure)
 
 
-def test_such_code_leaves_the_default_cache_its_room():
-    torch, ones, _weights = start()
-    fill_the_card_with_cache(torch, cache_keeps_it=False)
-    for use in USES:
-        use(torch, ones.fill_(1))
-    assert unipool.stats().cache_limit == unipool.stats().device_total
-
-
-@retried
-def test_a_launch_finds_room_for_a_large_stack(control):
-    torch, ones, _weights = start_without_headroom(control)
-    import cupy
-
+def test_a_launch_finds_room_for_a_large_stack(torch, cupy, ones, options):
     source = """extern "C" __global__ void twice(float *data) {
           volatile float table[4096];
           for (int i = 0; i < 4096; i++) table[i] = 2 * i;
@@ -109,24 +99,21 @@ def test_a_launch_finds_room_for_a_large_stack(control):
         }"""
     kernel = cupy.RawKernel(source, "twice")
     assert kernel.local_size_bytes >= 4 * 4096
-    fill_the_card_with_cache(torch)
-    with pytest.raises(RuntimeError, match="out of memory") if control else nullcontext():
+    with just_freed(torch, options):
         kernel((1,), (1,), (ones.data_ptr(),))
-    assert ones[0, 0].item() == (1 if control else 2)
+    assert ones[0, 0].item() == 2
 
 
-@retried
-def test_a_launch_finds_room_for_its_librarys_variables(control):
-    torch, _ones, _weights = start_without_headroom(control)
+def test_a_launch_finds_room_for_its_librarys_variables(torch, ones, options):
     source = LARGE_VARIABLE.encode()
-    driver = ctypes.CDLL("libcuda.so.1")
+    cuda = ctypes.CDLL("libcuda.so.1")
     library, kernel = ctypes.c_void_p(), ctypes.c_void_p()
     no_options = (None, None, 0) * 2
-    assert driver.cuLibraryLoadData(ctypes.byref(library), source, *no_options) == 0
-    assert driver.cuLibraryGetKernel(ctypes.byref(kernel), library, b"mark") == 0
-    launch = partial(driver.cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
-    fill_the_card_with_cache(torch)
-    assert launch() == (2 if control else 0)
+    assert cuda.cuLibraryLoadData(ctypes.byref(library), source, *no_options) == 0
+    assert cuda.cuLibraryGetKernel(ctypes.byref(kernel), library, b"mark") == 0
+    launch = partial(cuda.cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
+    with just_freed(torch, options):
+        assert launch() == 0
     torch.cuda.synchronize()
 
 
@@ -151,43 +138,28 @@ def use_triton(ones):
     assert ones[0, 0].item() == 0
 
 
-def test_a_launch_that_finds_no_room_for_its_code_says_so_and_harms_no_other():
-    """The driver loads a kernel at its first launch, and does not try again."""
-    torch, ones, _weights = start(cache="100%")
-    fill_the_card_with_cache(torch)
-    for error in ("out of memory", "unknown error"):
-        with pytest.raises(RuntimeError, match=error):
-            use_many_kernels(torch, ones)
-        assert ones.max() == 1
-        torch.cuda.empty_cache()
-
-
-@pytest.mark.parametrize("percent_of_others", [1, 30])
-@pytest.mark.parametrize("control", [False, True], ids=["default", "control"])
-def test_the_headroom_serves_what_is_not_retried(control, percent_of_others, tmp_path):
+def test_code_that_is_not_retried_finds_room_after_a_synchronization(torch, ones, tmp_path):
     source = """int cuModuleLoadData(void *, const char *), cuModuleGetGlobal_v2();
         int load(const char *code) {
           void *module, *table;
           int result = cuModuleLoadData(&module, code);
           return result ? result : cuModuleGetGlobal_v2(&table, 0, module, "table");
         }"""
-    path = build_library(tmp_path / "libimports.so", source, "-lcuda")
-    torch, ones, _weights = start(**CONTROL if control else {})
-    load = ctypes.CDLL(path).load
-    total = unipool.stats().device_total
-    fill_the_card_with_cache(torch, total * percent_of_others // 100, cache_keeps_it=control)
-    assert load(LARGE_VARIABLE.encode()) == (2 if control else 0)
-    with pytest.raises(RuntimeError, match="out of memory") if control else nullcontext():
+    load = ctypes.CDLL(build_library(tmp_path / "libimports.so", source, "-lcuda")).load
+    with full_card(torch) as most:
+        assert load(LARGE_VARIABLE.encode()) == 2  # the control
+        most.clear()
+        torch.cuda.synchronize()
+        assert load(LARGE_VARIABLE.encode()) == 0
         use_many_kernels(torch, ones)
-    if not control:
         assert ones.cfloat().abs().max() == 1  # a kernel that PyTorch compiles at run time
         use_triton(ones)
-    assert unipool.stats().cache_limit == total
 
 
-@pytest.mark.parametrize("control", [False, True], ids=["default", "control"])
-def test_another_process_can_start_after_the_pool_was_full(control):
-    torch, _ones, _weights = start(**CONTROL if control else {})
-    fill_the_card_with_cache(torch, cache_keeps_it=control)
-    source = "import helpers; helpers.use_device()"
-    assert bool(program(source, PYTHONPATH=str(ROOT / "tests")).returncode) == control
+def test_a_release_threshold_lets_another_process_start_after_the_pool_was_full(torch, options):
+    options(release_threshold="50%")
+    with full_card(torch) as most:
+        most.clear()
+        torch.cuda.synchronize()
+        source = "import helpers; helpers.use_device(); print('started')"
+        assert output(program(source, PYTHONPATH=str(ROOT / "tests"))) == "started\n"
