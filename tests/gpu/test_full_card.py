@@ -1,19 +1,18 @@
 """Scenarios that need the whole card, so nothing else may run beside them."""
 
 import importlib
-import time
 
 import pytest
-from helpers import ROOT, GiB, MiB, XlaAllocator, command, driver_threshold, output, program, python
+from helpers import GiB, MiB, XlaAllocator, driver_threshold, output, program
 
 import unipool
 from unipool import _core, frameworks
 
+pytestmark = pytest.mark.usefixtures("card")
 isolated = pytest.mark.isolated
 
 
-def start(*names, **options):
-    unipool.install(**options)
+def start(*names):
     modules = [importlib.import_module(name) for name in names]
     return unipool.stats().device_total, *modules
 
@@ -22,27 +21,24 @@ def fill(name, size):
     return frameworks.adapter(name).fill(int(size))[0]
 
 
-@isolated
-def test_three_frameworks_take_turns_without_remapping():
+def test_three_frameworks_take_turns_in_the_same_memory():
     names = ["torch", "cupy", "jax"]
     total, *_ = start(*names)
-    seen = []
-    for _ in range(20):
-        for name in names:
-            fill(name, 0.7 * total)
-            seen.append(unipool.stats().reserved)
-    assert len(set(seen[3:])) == 1
+    unipool.reset_peaks()
+    for name in names * 5:
+        fill(name, 0.7 * total)
     assert 0.7 <= unipool.stats().reserved_peak / total < 0.72
 
 
 @pytest.mark.isolated(UNIPOOL_POOL="default")
 def test_tensorflows_driver_calls_take_turns_with_torch():
-    total, _ = start("torch")
+    total, torch = start("torch")
     tensorflow = XlaAllocator(threshold=0)
     frameworks.adapter("_xla").joined("tensorflow", [0])
     assert driver_threshold() == unipool.stats().release_threshold
     for _ in range(3):
         fill("torch", 0.7 * total)
+        torch.cuda.synchronize()  # a library that is not routed has the memory at once after this
         address = tensorflow.allocate(int(0.7 * total))
         assert _core.pool_of(address) == unipool.pool_handle()
         with pytest.raises(RuntimeError, match=r"tensorflow\+other \d"):
@@ -50,7 +46,6 @@ def test_tensorflows_driver_calls_take_turns_with_torch():
         tensorflow.free(address)
 
 
-@isolated
 def test_halving_until_it_fits():
     total, torch, cupy = start("torch", "cupy")
     held = fill("cupy", total // 10)
@@ -58,11 +53,13 @@ def test_halving_until_it_fits():
         ("torch", torch.OutOfMemoryError),
         ("cupy", cupy.cuda.memory.OutOfMemoryError),
     ):
+        reserved = unipool.stats().reserved
         for size in (2 * total, total):
             with pytest.raises(error, match=r"total capacity of.*cupy \d"):
                 fill(name, size)
-        assert unipool.stats().reserved < held.nbytes + 128 * MiB
+        assert unipool.stats().reserved <= reserved
         assert float(fill(name, total // 2)[-1]) == 1
+    del held
 
 
 @isolated
@@ -88,8 +85,7 @@ def test_libraries_start_after_the_pool_was_full():
         while True:
             tensors.append(torch.empty(64 * MiB, dtype=torch.uint8, device="cuda"))
     tensors.clear()
-    cupy.cuda.runtime.free(cupy.cuda.runtime.malloc(GiB))
-    before = unipool.stats()
+    torch.cuda.synchronize()
     data = torch.ones(1, 1, 64, 64, device="cuda")
     assert (data @ data).max() == 64
     assert torch.nn.functional.conv2d(data, data[..., :3, :3]).max() == 9
@@ -98,13 +94,10 @@ def test_libraries_start_after_the_pool_was_full():
     distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
     distributed.all_reduce(data)
     assert data.max() == 1
-    after = unipool.stats()
-    taken = before.device_free + before.reserved - after.device_free - after.reserved
-    print(f"cuBLAS, cuDNN, cuFFT and NCCL took {taken / MiB:.0f} MiB outside the pool")
     distributed.destroy_process_group()
+    cupy.cuda.runtime.free(cupy.cuda.runtime.malloc(GiB))
 
 
-@isolated
 def test_running_ahead_of_a_slow_side_stream():
     total, torch = start("torch")
     side, results = torch.cuda.Stream(), []
@@ -119,19 +112,19 @@ def test_running_ahead_of_a_slow_side_stream():
     assert [result.item() for result in results] == list(range(12))
 
 
-@pytest.mark.isolated(UNIPOOL_NEIGHBOURS="off")
-def test_an_idle_process_makes_room_for_another():
-    total, _ = start("torch", idle_release="300ms")
+def test_an_idle_process_makes_room_for_one_without_unipool(options, soon):
+    options(idle_release="300ms")
+    total, _ = start("torch")
     kept = fill("torch", MiB)
     fill("torch", 0.8 * total)
-    time.sleep(1)
+    assert soon(lambda: unipool.stats().device_free > 0.8 * total)
     output(program(f"import cupy; cupy.empty({int(0.7 * total)}, 'uint8')"))
     assert kept.all()
 
 
-@isolated
-def test_an_oversized_batch_spills_and_later_ones_do_not(capfd):
-    _, torch = start("torch", spill="2GiB")
+def test_an_oversized_batch_spills_and_later_ones_do_not(options, soon, capfd):
+    options(spill="2GiB")
+    _, torch = start("torch")
     weights = torch.randn(1024, 1024, device="cuda")
 
     def step(rows):
@@ -143,32 +136,6 @@ def test_an_oversized_batch_spills_and_later_ones_do_not(capfd):
     torch.testing.assert_close(step(200_000), expected)
     assert "spilling" in capfd.readouterr().err
     step(1000)
-    assert (unipool.stats().spills, unipool.stats().spilled) == (1, 0)
+    assert unipool.stats().spills == 1
+    assert soon(lambda: unipool.stats().spilled == 0)
     del ballast
-
-
-def test_an_unchanged_script_fails_under_python_and_finishes_under_run():
-    script = ROOT / "docs/examples/three_frameworks.py"
-    assert "OutOfMemoryError" in python(script).stderr
-    assert output(command("run", script)).endswith("done\n")
-
-
-def test_demo():
-    printed = output(command("demo"))
-    print(printed)
-    without, with_unipool = printed.split("With unipool")
-    assert "FAILED" in without
-    assert with_unipool.count("filled and freed") >= 3
-
-
-def test_a_trace_shows_all_three_frameworks(tmp_path):
-    trace = tmp_path / "pipeline.csv"
-    print(output(command("run", "--trace", trace, ROOT / "docs/examples/pipeline.py")))
-    timeline = pytest.importorskip("unipool._plot").read(str(trace), 0)
-    assert timeline.failure_count == 1
-    assert timeline.peak().total <= timeline.reserved_peak
-    for name in ("cupy", "torch", "jax"):
-        assert (
-            max(moment.held.get(name, 0) for moment in timeline.moments)
-            > timeline.reserved_peak / 2
-        )

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 from ctypes import byref, c_void_p
+from functools import partial
 
 import native_rule
 import numpy
@@ -13,20 +14,13 @@ from native_rule import RELAXED, WORD, Graph, address, begin_capture, fill_at
 
 import unipool
 
+pytestmark = pytest.mark.usefixtures("card")
+
 
 @pytest.fixture
 def frameworks(request):
-    """Gives each by name, and takes their caches back afterwards."""
-    made = {}
-
-    def get(name):
-        made[name] = native_rule.framework(request, name)
-        return made[name]
-
-    yield get
-    gc.collect()
-    for each in made.values():
-        each.trim()
+    """Gives each by name."""
+    return partial(native_rule.framework, request)
 
 
 def fail_a_foreign_capture(torch):
@@ -184,5 +178,6 @@ def test_cupy_and_torch_take_each_others_pinned_memory(torch, cupy, shared):
     cupy.cuda.Device().synchronize()
     del array
     cupy.asarray(numpy.ones(10))  # lets go of the staging buffers
+    cupy.cuda.Device().synchronize()  # the pool would grow rather than wait for that copy
     torch.empty(size, dtype=torch.uint8, pin_memory=True)
     assert unipool.stats("host").reserved - before <= size + 96 * MiB

@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import MiB, command, output, program
+from native_rule import Gate
 
 import unipool
 
-pytestmark = pytest.mark.isolated
+pytestmark = [pytest.mark.isolated, pytest.mark.usefixtures("card")]
 
 ASKER = """
 import sys, unipool
@@ -42,8 +43,7 @@ def ask():
         yield ask
 
 
-def start(**options):
-    unipool.install(**options)
+def start():
     torch = pytest.importorskip("torch")
 
     def fill(size, value=1):
@@ -62,7 +62,6 @@ def trial(case):
 def test_a_process_that_works_captures_or_is_busy_gives_what_is_idle(ask):
     torch, total, fill = start()
     assert ask(1) == "fits"
-    # With this much live, a free leaves the rest in the stream's cache, where it needs a fence.
     kept = fill(0.15 * total, 7)
     assert kept[-1] == 7
 
@@ -89,16 +88,15 @@ def test_a_process_that_works_captures_or_is_busy_gives_what_is_idle(ask):
     assert (answers[1], result.tolist()) == ("fits", [15] * 8)
 
     trial("busy, with work queued on the freed memory")
-    torch.cuda._sleep(1)
-    source, done = fill(0.6 * total, 9), torch.cuda.Event()
-    last = source[-8:].clone()
-    torch.cuda._sleep(8_000_000_000)
-    last.copy_(source[-8:])
-    done.record()
-    del source
-    assert f"Process {os.getpid()} (" in ask(0.6 * total)
-    kept[:8].fill_(7)
-    assert not done.query(), "a launch was held up until the queued work had finished"
+    source = fill(0.6 * total, 9)
+    last = source[-8:].clone().fill_(0)
+    kept[:8].fill_(7)  # loads the kernel
+    with Gate(0, longest=15) as gate:
+        last.copy_(source[-8:])
+        del source
+        assert f"Process {os.getpid()} (" in ask(0.6 * total)
+        kept[:8].fill_(7)
+        assert gate.holds(), "a launch was held up until the queued work had finished"
     assert last.tolist() == [9] * 8
     assert ask(0.6 * total) == "fits"
 
@@ -117,7 +115,7 @@ def test_a_process_that_works_captures_or_is_busy_gives_what_is_idle(ask):
 
 
 def test_a_newcomer_finds_no_room_even_for_its_context(ask):
-    _, _, fill = start(release_threshold="100%")
+    _, _, fill = start()
     fill(unipool.stats().device_free - 128 * MiB)
     assert "starting the device" in ask(1, "off")
     assert ask(1) == "fits"
@@ -132,7 +130,7 @@ def test_a_newcomer_finds_no_room_even_for_its_context(ask):
     assert output(program(job)) == "64.0\n"
 
 
-def test_top_trim_and_idle_release(ask):
+def test_top_trim_and_idle_release(ask, soon):
     _, total, fill = start()
     kept = fill(64 * MiB)
     fill(0.7 * total)
@@ -148,7 +146,6 @@ def test_top_trim_and_idle_release(ask):
     fill(0.7 * total)
     assert "out of memory" in ask(0.7 * total, "off")
     unipool.install(idle_release="500ms")
-    for _ in range(30):
-        assert fill(4, 3).item() == 3
-        time.sleep(0.05)
+    # The process goes on allocating other memory meanwhile.
+    assert soon(lambda: fill(4, 3).item() == 3 and unipool.stats().reserved < 0.1 * total)
     assert ask(0.7 * total, "off") == "fits"

@@ -1,15 +1,23 @@
 """What PyTorch can do only if nothing is held twice. Both pass on the native allocator too."""
 
+import runpy
+import sys
+
 import pytest
-from helpers import ROOT, MiB, output, python
+from helpers import ROOT, MiB
 
-
-def test_a_model_of_more_than_half_the_card_is_sent(shared):
-    path = ROOT / "tests/gpu/programs/sending.py"
-    print(output(python(path, "exported" if shared else "native", "full-card")))
+pytestmark = pytest.mark.usefixtures("card")
 
 
 @pytest.mark.isolated
+def test_a_model_of_more_than_half_the_card_is_sent(shared, monkeypatch, capsys):
+    """The sender is this process, which has imported PyTorch before its turn on the card."""
+    path = str(ROOT / "tests/gpu/programs/sending.py")
+    monkeypatch.setattr(sys, "argv", [path, "exported" if shared else "native", "full-card"])
+    runpy.run_path(path, run_name="__main__")
+    assert "passed" in capsys.readouterr().out
+
+
 def test_a_dead_graphs_memory_goes_to_the_next_framework(torch, cupy, shared):
     size, graph = torch.cuda.mem_get_info()[1] * 6 // 10, torch.cuda.CUDAGraph()
     torch.zeros(8, dtype=torch.uint8, device="cuda")

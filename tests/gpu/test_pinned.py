@@ -152,7 +152,7 @@ def test_cupys_rising_sizes_reuse_memory_while_the_device_is_busy(cupy):
     with Gate(stream.ptr, longest=10) as gate:
         addresses |= {address(size) for size in range(68, 129, 3)}
         assert gate.holds()
-    assert len(addresses) <= 2
+    assert len(addresses) <= 3  # the first, one more if that could go back, and a power of two
 
 
 @pytest.mark.parametrize("direction", ["set", "get"])

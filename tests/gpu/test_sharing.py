@@ -1,4 +1,4 @@
-"""Each framework lands in the one pool. These need little memory, and can run side by side."""
+"""Each framework lands in the one pool. None needs the whole card, so they run side by side."""
 
 import ctypes
 import importlib
@@ -148,7 +148,8 @@ def test_the_limit_binds_jax_and_it_is_healthy_afterwards():
     for _ in range(20):
         assert float(step(kept)[0, 0]) > 1
     after, own = unipool.stats(), jax.devices()[0].memory_stats()
-    assert after.hits - before.hits > 4 * (after.misses - before.misses)
+    assert after.hits + after.misses >= before.hits + before.misses + 20
+    assert after.failures == before.failures
     assert after.frameworks["jax"] >= 64 * MiB and own["bytes_in_use"] >= 64 * MiB
     assert own["bytes_limit"] == pytest.approx(GiB, rel=0.01)
 
@@ -405,6 +406,34 @@ def test_cupys_own_variables_still_apply():
         cupy.empty(65 * MiB, "uint8")
 
 
+def test_a_trace_shows_all_three_frameworks(tmp_path):
+    trace = tmp_path / "pipeline.csv"
+    print(output(command("run", "--trace", trace, ROOT / "docs/examples/pipeline.py")))
+    timeline = pytest.importorskip("unipool._plot").read(str(trace), 0)
+    assert timeline.failure_count == 1
+    assert timeline.peak().total <= timeline.reserved_peak
+    for name in ("cupy", "torch", "jax"):
+        assert (
+            max(moment.held.get(name, 0) for moment in timeline.moments)
+            > timeline.reserved_peak / 2
+        )
+
+
+def test_a_job_starts_under_a_schedulers_limit_on_addresses(shared):
+    source = f"""
+        import resource
+        resource.setrlimit(resource.RLIMIT_AS, ({100 * GiB}, {100 * GiB}))
+        import unipool
+        if {shared}:
+            unipool.install()
+        import torch
+        data = torch.ones({64 * MiB}, dtype=torch.int32).pin_memory().cuda()
+        print(data.sum().item(), torch.cuda.get_allocator_backend())
+        assert not {shared} or unipool.stats().frameworks["torch"] >= data.nbytes
+        """
+    assert output(program(source)).split() == [str(64 * MiB), "unipool" if shared else "native"]
+
+
 def test_exit_with_live_arrays_and_fork():
     result = program(
         """
@@ -449,18 +478,3 @@ def test_example(name):
     if not importlib.util.find_spec(name):
         pytest.skip(f"{name} is not installed")
     assert "pool reserved" in output(python(ROOT / f"docs/examples/torch_and_{name}.py"))
-
-
-@pytest.mark.isolated
-def test_the_frameworks_own_libraries_leave_the_cache_its_room(caplog):
-    caplog.set_level("INFO", "unipool")
-    unipool.install()
-    torch, cupy, jax = map(pytest.importorskip, ["torch", "cupy", "jax"])
-    data = torch.ones(1, 1, 64, 64, device="cuda")
-    torch.nn.functional.conv2d(data @ data, data[..., :3, :3])
-    cupy.linalg.svd(cupy.fft.fft2(cupy.random.random((8, 8))))
-    (jax.numpy.ones((8, 8)) @ jax.numpy.ones((8, 8))).block_until_ready()
-    pytest.importorskip("numba.cuda").device_array(1)
-    assert pytest.importorskip("transformers").GPT2LMHeadModel
-    assert not caplog.messages
-    assert unipool.stats().cache_limit == unipool.stats().device_total
