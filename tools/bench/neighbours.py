@@ -31,7 +31,6 @@ Run = Callable[..., Any]
 
 def _start() -> None:
     _options.apply({"neighbours": False})
-    _core.library.unipool_adapter_expect_no_outsiders()  # as after install()
     # The C library's locks are cheaper until a second thread starts, which a real driver sees to.
     threading.Thread().start()
     card.free_bytes()
