@@ -1,6 +1,6 @@
 // Times unipool's C API beside the driver's pool, taking turns. Prints a line for each sample:
 // row, contender, nanoseconds per allocation and free.
-//   calls ROUNDS [REPLAY_FILE]     a replay has lines "SLOT STREAM BYTES"; 0 bytes frees the slot
+//   calls ROUNDS
 #include <unipool/unipool.h>
 
 #include <algorithm>
@@ -8,13 +8,11 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
-#include <fstream>
 #include <numeric>
 #include <random>
 #include <thread>
 #include <vector>
 
-#include "lib/core/adapter.h"
 #include "tests/fake_driver/cuda.h"
 
 namespace {
@@ -144,24 +142,6 @@ double short_lived(bool threads) {
   return nanoseconds_each([&] { threads ? std::thread(life).join() : life(); }, 1000);
 }
 
-struct Operation {
-  size_t slot, stream, size;
-};
-
-template <typename Source>
-double replay(const std::vector<Operation> &operations) {
-  std::vector<void *> slots(operations.size());
-  auto pass = [&] {
-    for (const Operation &each : operations) {
-      CUstream stream = stream_number(each.stream);
-      each.size ? void(slots[each.slot] = Source::alloc(each.size, stream))
-                : Source::free(slots[each.slot], stream);
-    }
-  };
-  pass();
-  return nanoseconds_each(pass, 1) * 2 / static_cast<double>(operations.size());
-}
-
 template <typename Measure>
 void compare(const char *row, long rounds, const Measure &measure) {
   auto turn = [&](const char *contender, auto source) {
@@ -203,19 +183,11 @@ void holes(const char *row, size_t large_size) {
   compare(name, rounds, [&](auto source) { return call<decltype(source)>(__VA_ARGS__); })
 
 int main(int argc, char **argv) {
+  setvbuf(stdout, nullptr, _IOLBF, 0);  // so that a crash keeps the rows before it
   long rounds = argc > 1 ? strtol(argv[1], nullptr, 10) : 1;
   must(unipool_get_pool(&pool, 0));
   must(cuDevicePrimaryCtxRetain(&context, 0));
   must(cuCtxSetCurrent(context));
-  if (argc > 2) {
-    unipool_adapter_expect_no_outsiders();  // as in the framework that wrote the trace
-    std::vector<Operation> operations;
-    std::ifstream file(argv[2]);
-    for (Operation each{}; file >> each.slot >> each.stream >> each.size;)
-      operations.push_back(each);
-    ROW("replay", rounds, replay, operations);
-    return 0;
-  }
   ROW("one_size", rounds, one_size, 4096, stream_number(0));
   ROW("one_size_default_stream", rounds, one_size, 4096, nullptr);
   ROW("random_sizes", std::max(rounds / 3, 1L), random_sizes, 10000, 200000, 10000);

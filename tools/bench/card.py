@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
+PAGE = 2 << 20  # the driver rounds an allocation up to these
+
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
@@ -31,20 +33,39 @@ def free_bytes() -> int:
     return free.value
 
 
+class Ballast:
+    """Memory that is taken behind every allocator's back, until the end of a `with`."""
+
+    def __init__(self) -> None:
+        self.blocks: list[c_uint64] = []
+
+    def take(self, size: int) -> None:
+        call("cuMemAlloc_v2", byref(block := c_uint64()), c_size_t(size))
+        self.blocks.append(block)
+
+    def give_one(self) -> bool:
+        if not self.blocks:
+            return False
+        call("cuMemFree_v2", self.blocks.pop())
+        return True
+
+    def __enter__(self) -> "Ballast":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self.give_one():
+            pass
+
+
 @contextlib.contextmanager
-def leaving(room: float | None) -> Iterator[None]:
-    """Takes all of the card but `room` bytes, behind every allocator's back."""
-    if room is None:
-        yield
-        return
-    ballast, size = c_uint64(), free_bytes() - int(room)
+def leaving(room: float) -> Iterator[None]:
+    """Takes all of the card but `room` bytes."""
+    size = (free_bytes() - int(room)) // PAGE * PAGE
     if size <= 0:
         raise RuntimeError(f"the card has less than {room / 2**30:.1f} GiB free")
-    call("cuMemAlloc_v2", byref(ballast), c_size_t(size))
-    try:
+    with Ballast() as ballast:
+        ballast.take(size)
         yield
-    finally:
-        call("cuMemFree_v2", ballast)
 
 
 class Meter:

@@ -9,7 +9,7 @@ PANELS = {
     "torch_empty": "Time to make and drop a PyTorch tensor",
     "launch_bound_step": "Time of a small training step",
     "cupy_empty": "Time to make and drop a CuPy array",
-    "ragged_held": "GPU memory held, mean of jobs with varying shapes",
+    "fit_held": "GPU memory held, mean of the recorded jobs",
     "pipeline_held": "GPU memory held by three frameworks",
 }
 # Second copies and other controls are left out.
@@ -30,11 +30,11 @@ LABELS = {
 
 
 def _mean_held(medians: Medians) -> dict[str, float]:
-    """Over the ragged jobs that every contender finished."""
+    """Over the recorded jobs that every contender finished."""
     rows = [
         figures
         for row, figures in medians.items()
-        if row.startswith("ragged") and row.endswith("_held") and math.inf not in figures.values()
+        if row.startswith("fit_") and row.endswith("_held") and math.inf not in figures.values()
     ]
     names = {name for figures in rows for name in figures}
     rows = [figures for figures in rows if figures.keys() == names]
@@ -44,7 +44,7 @@ def _mean_held(medians: Medians) -> dict[str, float]:
 def draw(medians: Medians, card: str, path: str) -> None:
     from matplotlib.figure import Figure
 
-    medians = medians | {"ragged_held": _mean_held(medians)}
+    medians = medians | {"fit_held": _mean_held(medians)}
     figure = Figure(figsize=(12, 7), layout="constrained")
     figure.suptitle(f"{card}: shorter is better", x=0.01, ha="left")
     for axes, (row, title) in zip(figure.subplots(3, 2).flat, PANELS.items(), strict=True):

@@ -18,11 +18,7 @@ _IMPORTS = {
     "all": ["torch._dynamo", "cupy", "jax"],
 }
 # A second process must not hand its memory to the first.
-_OPTIONS = {
-    "unipool_no_cache": {"cache": "off", "neighbours": "off"},
-    "unipool_whole_cache": {"cache": "100%", "neighbours": "off"},
-    "unipool_sites": {"sites": "on", "neighbours": "off"},
-}
+_OPTIONS = {"unipool_sites": {"sites": "on", "neighbours": "off"}}
 _TORCH_SETTINGS = {
     "expandable_segments": "expandable_segments:True",
     "cudaMallocAsync": "backend:cudaMallocAsync",
@@ -86,6 +82,7 @@ class Contender:
     name: str
     framework: str
     job: str = ""  # if the process serves only that one
+    variables: tuple[tuple[str, str], ...] = ()  # of its environment
 
     def switch_on(self) -> None:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

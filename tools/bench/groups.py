@@ -4,74 +4,105 @@ import itertools
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 
-from . import calls, jobs
+from . import calls, jobs, report
 from .contenders import BEST_TORCH, RMM, Contender
 from .turns import Bench
 from .worker import PATIENCE_AT_START, Worker
 
-TIGHT_SHARE = 0.95
+# Enough live bytes that the GPU takes longer over a step than the host does.
+STEPS_PEAK = 8 << 30
+TIGHT_SHARE_OF_CARD, TIGHT_SHARE_OF_ROOM = 0.15, 0.95
+STEPS_JOBS = [*(job.name for job in jobs.STEPS), "prepared"]
 TORCH_TURNS_A_ROUND = {"torch_empty": 20, "launch_bound_step": 6, "generation": 10}
+MEMORY_ROWS = ["survivors", "limit", "busy_allocation"]
 
 
 def _named(workers: list[Worker], *names: str) -> list[Worker]:
-    return [worker for worker in workers if worker.name in names]
+    """With the variants of unipool, if that is named."""
+    return [worker for worker in workers if worker.name.partition(":")[0] in names]
 
 
-def _ragged_jobs(bench: Bench, workers: list[Worker], group: str, all_jobs: list[jobs.Job]) -> None:
-    # A process of its own sizes the jobs, so that no contender has had more practice.
-    *contenders, scout = workers
-    for job in all_jobs:
-        if not bench.wants(job.name):
-            continue
-        row, room = f"{group}_{job.name}".removesuffix("_tight"), None
-        try:
-            batch = scout.ask("workloads.ragged.fit_batch", job, job.peak(bench.card_bytes))
-            if group == "tight":
-                room = scout.ask("workloads.ragged.rehearse", job, job.shapes(batch)) / TIGHT_SHARE
-        except RuntimeError as error:
-            bench.results.fail(row, error)
-            continue
-        bench.compare(row, contenders, job.turns, "ragged.run", job, batch, room)
+def _chosen(bench: Bench, all_jobs: list[jobs.Job]) -> list[jobs.Job]:
+    names = bench.choose([job.name for job in all_jobs])
+    return [job for job in all_jobs if job.name in names]
 
 
-def ragged(bench: Bench, workers: list[Worker]) -> None:
-    _ragged_jobs(bench, workers, "ragged", jobs.RAGGED)
+def _scout(workers: list[Worker]) -> Worker:
+    """The one that sizes a job for all."""
+    return (_named(workers, "native") or workers)[0]
 
 
-def tight(bench: Bench, workers: list[Worker]) -> None:
-    _ragged_jobs(bench, workers, "tight", jobs.TIGHT)
+def fit(bench: Bench, workers: list[Worker]) -> None:
+    for name in bench.choose(bench.recordings):
+        bench.compare(f"fit_{name}", workers, 1, "fit.measure", bench.recordings[name])
 
 
-def memory(bench: Bench, workers: list[Worker]) -> None:
-    for row in ("largest_batch", "survivors"):
-        bench.compare(row, workers, 1, f"pressure.{row}")
-    bench.compare("largest_beside_weights", workers, 1, "pressure.largest_batch", True)
-    bench.compare("limit", _named(workers, "unipool"), 1, "pressure.limit")
-    pair = _named(workers, "native", "unipool")
-    bench.compare("busy_allocation", pair, 1, "pressure.busy_allocation")
+def steps(bench: Bench, workers: list[Worker]) -> None:
+    chosen = bench.choose(STEPS_JOBS)
+    # All keep their memory between turns, and some hold twice what is live.
+    peak = min(STEPS_PEAK, bench.card_bytes / (2.3 * len(workers)))
+    for job in (job for job in jobs.STEPS if job.name in chosen):
+        row = f"steps_{job.name}".removesuffix("_ragged")
+        # The libraries load side by side, rather than first in the scout and then in the rest.
+        ready = list(bench.tell(row, workers, "workloads.ragged.rehearse", job, job.shapes(2, 1)))
+        # In decoding, the native allocator holds five times what is live.
+        share = 0.5 if job.kind == "decoding" else 1
+        scouts = [_scout(ready)] if ready else []
+        sized = bench.tell(row, scouts, "workloads.ragged.fit_batch", job, share * peak)
+        for batch in sized.values():
+            bench.compare(row, ready, 1 + bench.rounds, "steps.series", job, batch)
+    if "prepared" in chosen:
+        bench.compare("prepared_step", workers, bench.rounds, "steps.prepared")
 
 
 def full_card(bench: Bench, workers: list[Worker]) -> None:
-    bench.compare("full_card_step", workers, 1, "pressure.full_card_step")
+    bench.compare("full_card", workers, max(bench.rounds // 3, 1), "steps.full_card")
+
+
+def busy(bench: Bench, workers: list[Worker]) -> None:
+    bench.compare("busy_decoding", workers, 2 * bench.rounds, "steps.busy_decoding")
+
+
+def tight(bench: Bench, workers: list[Worker]) -> None:
+    scout, peak = _scout(workers), TIGHT_SHARE_OF_CARD * bench.card_bytes
+    for job in _chosen(bench, jobs.TIGHT):
+        row = f"tight_{job.kind}"
+        try:
+            batch = scout.ask("workloads.ragged.fit_batch", job, peak)
+            live = scout.ask("workloads.ragged.rehearse", job, job.shapes(batch))
+        except RuntimeError as error:
+            bench.results.fail(row, error)
+            continue
+        bench.compare(row, workers, 1, "ragged.in_room", job, batch, live / TIGHT_SHARE_OF_ROOM)
+
+
+def largest_batch(bench: Bench, workers: list[Worker]) -> None:
+    bench.compare("largest_batch", workers, 1, "pressure.largest_batch")
+
+
+def memory(bench: Bench, workers: list[Worker]) -> None:
+    teams = {
+        "limit": _named(workers, "unipool"),
+        "busy_allocation": _named(workers, "unipool", "native"),
+    }
+    for row in bench.choose(MEMORY_ROWS):
+        bench.compare(row, teams.get(row, workers), 1, f"pressure.{row}")
 
 
 def streams(bench: Bench, workers: list[Worker]) -> None:
-    for job in jobs.SIDE_STREAMS:
-        if bench.wants(job.name):
-            row = f"streams_{job.kind}"
-            bench.compare(row, workers, job.turns, "ragged.run", job, jobs.SIDE_STREAM_BATCH)
+    for job in _chosen(bench, jobs.SIDE_STREAMS):
+        turns = 2 * job.steps // jobs.SIDE_STREAM_STEPS_A_TURN
+        row = f"streams_{job.kind}"
+        bench.compare(row, workers, turns, "ragged.in_turns", job, jobs.SIDE_STREAM_BATCH)
 
 
 def torch(bench: Bench, workers: list[Worker]) -> None:
     # The host's speed changes within a second, so the turns are short and many.
-    for row, turns in TORCH_TURNS_A_ROUND.items():
-        bench.compare(row, workers, bench.rounds * turns, f"torch_steps.{row}")
-    # RMM's pool would keep these large batches' memory.
-    workers = [worker for worker in workers if worker.name not in RMM]
-    row = "compute_bound_step"
-    bench.compare(row, workers, max(bench.rounds // 2, 1), f"torch_steps.{row}")
+    for row in bench.choose(TORCH_TURNS_A_ROUND):
+        bench.compare(row, workers, bench.rounds * TORCH_TURNS_A_ROUND[row], f"torch_steps.{row}")
 
 
 def jax(bench: Bench, workers: list[Worker]) -> None:
@@ -89,7 +120,7 @@ def jax(bench: Bench, workers: list[Worker]) -> None:
 
 def sharing(bench: Bench, workers: list[Worker]) -> None:
     results = bench.results
-    uncached, ours, separate = workers
+    ours, separate = workers[:2]
     row = "graph_and_cupy"
     ready = bench.tell(row, [ours, separate], "worker.prepare", f"sharing.{row}")
     bench.take_turns(row, list(ready), 1)
@@ -99,14 +130,7 @@ def sharing(bench: Bench, workers: list[Worker]) -> None:
     results.publish()
 
     # The separate pools go last, since JAX's keeps its memory.
-    ready = bench.tell("pipeline", workers, "worker.prepare", "sharing.pipeline")
-    bench.take_turns("pipeline", list(ready), 1)
-    if uncached.name in results.samples.get("pipeline_held", {}):
-        # With no cache, the driver's used bytes are the three frameworks' live bytes.
-        for counters in bench.tell("pipeline", [uncached], "worker.counters").values():
-            results.add("pipeline_held", "live_bytes", counters["used_peak"])
-    results.publish()
-    uncached.stop()
+    bench.compare("pipeline", [ours, separate], 1, "sharing.pipeline")
     separate.stop()
     bench.compare("lap", [ours], 5, "sharing.lap")
 
@@ -155,54 +179,94 @@ def _team(framework: str, *names: str) -> list[Contender]:
     return [Contender(name, framework) for name in names]
 
 
-_TORCH = _team("torch", "unipool", *BEST_TORCH, "native_again")
-_CUPY = _team("cupy", "cupy_pool", "unipool", "MemoryAsyncPool", "through_torch", "cupy_pool_again")
-_JAX = [Contender(name, "jax", job) for job in jobs.JAX for name in ("bfc", "unipool")]
+@dataclass(frozen=True)
+class Group:
+    run: Callable[[Bench, list[Worker]], None]
+    team: list[Contender] = field(default_factory=list)
+    jobs: Collection[str] = ()
+    by_default: bool = True
+    open_team: bool = True  # contenders may be added and left out
 
+
+_TORCH = _team("torch", "unipool", *BEST_TORCH)
+_CUPY = _team("cupy", "unipool", "cupy_pool", "MemoryAsyncPool", "through_torch", "cupy_pool_again")
+_JAX = [Contender(name, "jax", job) for job in jobs.JAX for name in ("bfc", "unipool")]
 _PINNED = _team("torch and cupy", "unipool", "native", "native_again")
-GROUPS: dict[str, tuple[Callable[[Bench, list[Worker]], None], list[Contender]]] = {
-    "ragged": (ragged, _TORCH),
-    "tight": (tight, _TORCH),
-    "memory": (memory, _team("torch", "unipool", *BEST_TORCH)),
-    "full_card": (full_card, _team("torch", "unipool", "unipool_whole_cache", *BEST_TORCH)),
-    "streams": (streams, _team("torch", "unipool", "native", "native_again")),
-    "torch": (torch, _TORCH),
-    "jax": (jax, _JAX),
-    "sharing": (sharing, _team("all", "unipool_no_cache", "unipool", "separate_pools")),
-    "cupy": (cupy, _CUPY),
-    "pinned": (pinned, _PINNED),
-    "pinned_steps": (pinned_steps, _PINNED),
-    "sites": (sites, _team("torch", "unipool", "unipool_sites")),
-    "calls": (c_calls, []),
-    "startup": (startup, []),
+
+GROUPS = {
+    "fit": Group(fit, _team("torch", "unipool", "native", "expandable_segments")),
+    "steps": Group(steps, _TORCH, STEPS_JOBS),
+    "full_card": Group(full_card, _TORCH),
+    "busy": Group(busy, _TORCH),
+    "torch": Group(torch, _TORCH + _team("torch", "native_again"), TORCH_TURNS_A_ROUND),
+    "streams": Group(
+        streams,
+        _team("torch", "unipool", "native", "native_again"),
+        [job.name for job in jobs.SIDE_STREAMS],
+    ),
+    "memory": Group(memory, _TORCH, MEMORY_ROWS),
+    "cupy": Group(cupy, _CUPY),
+    "calls": Group(c_calls, open_team=False),
+    "sharing": Group(sharing, _team("all", "unipool", "separate_pools"), open_team=False),
+    "jax": Group(jax, _JAX, jobs.JAX, open_team=False),
+    "pinned": Group(pinned, _PINNED),
+    "startup": Group(startup, open_team=False),
+    "tight": Group(tight, _TORCH, [job.name for job in jobs.TIGHT], by_default=False),
+    "largest_batch": Group(largest_batch, _TORCH, by_default=False),
+    "pinned_steps": Group(pinned_steps, _PINNED, by_default=False),
+    "sites": Group(
+        sites, _team("torch", "unipool", "unipool_sites"), by_default=False, open_team=False
+    ),
 }
 
 
-def run(bench: Bench, names: list[str], with_rmm: bool, copies: int = 1) -> None:
-    """Starts every process at once, and stops each after its last group.
+@dataclass(frozen=True)
+class Lineup:
+    """How the teams differ from the usual ones."""
 
-    A process keeps much of its luck with the host, so the samples of `copies` of each are pooled.
-    """
-    teams = {
-        name: [each for each in GROUPS[name][1] if not each.job or bench.wants(each.job)]
-        + (_team(name, *RMM) if with_rmm and name in ("torch", "cupy") else [])
-        for name in names
-    }
+    variants: list[Contender]
+    without: list[str]
+    with_rmm: bool
+    copies: int  # a process keeps much of its luck with the host, so several can be pooled
+
+    def team(self, bench: Bench, name: str) -> list[Contender]:
+        group = GROUPS[name]
+        if not group.open_team:
+            return [
+                each for each in group.team if not each.job or each.job in bench.choose(group.jobs)
+            ]
+        framework = group.team[0].framework
+        return [
+            *(each for each in group.team if each.name not in self.without),
+            *(replace(each, framework=framework) for each in self.variants),
+            *(_team(name, *RMM) if self.with_rmm and name in ("torch", "cupy") else []),
+        ]
+
+
+def run(bench: Bench, names: list[str], lineup: Lineup) -> None:
+    """Starts every process at once, and stops each after its last group."""
+    teams = {name: lineup.team(bench, name) for name in names}
     last_group = {contender: name for name, team in teams.items() for contender in team}
     started = time.monotonic()
-    crews = [{contender: Worker(contender) for contender in last_group} for _ in range(copies)]
+    crews = [{each: Worker(each) for each in last_group} for _ in range(lineup.copies)]
     everyone = [worker for crew in crews for worker in crew.values()]
     for worker in everyone:
         worker.send("worker.started")
     bench.gather("start", everyone, PATIENCE_AT_START)
     for name, team in teams.items():
         print(f"== {name}, at {time.monotonic() - started:.0f} s", flush=True)
+        for worker in everyone:
+            worker.losses = 0
+        earlier = set(bench.results.samples)
         try:
-            GROUPS[name][0](bench, [crew[contender] for crew in crews for contender in team])
-        except (RuntimeError, OSError, subprocess.SubprocessError) as error:
+            GROUPS[name].run(bench, [crew[contender] for crew in crews for contender in team])
+        except Exception as error:  # the other groups can still run
             bench.results.fail(name, error)
+        bench.results.publish()
+        medians = bench.results.medians()
+        if verdicts := report.table({row: medians[row] for row in medians if row not in earlier}):
+            print(verdicts, flush=True)
         for contender, crew in itertools.product(team, crews):
             if last_group[contender] == name:
                 crew[contender].stop()
-    bench.results.publish()
-    print(f"== finished at {time.monotonic() - started:.0f} s")
+    print(f"== finished at {time.monotonic() - started:.0f} s", flush=True)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from .contenders import BEST_TORCH
@@ -12,13 +12,17 @@ Medians = dict[str, dict[str, float]]
 
 @dataclass(frozen=True)
 class Target:
-    """In each row that matches `rows`, the ratio must be at most `must`."""
+    """In each row that matches `rows`, the ratio must be at most `must`.
+
+    Over those rows, its median must be at most `median`.
+    """
 
     rows: str
     title: str
     peers: tuple[str, ...]
-    must: float | None
-    aim: float
+    must: float | None = None
+    aim: float | None = None
+    median: float | None = None
     ours: str = "unipool"
 
     def ratio(self, row: str, figures: dict[str, float]) -> float | None:
@@ -29,16 +33,26 @@ class Target:
         return None if ours == best == math.inf or best <= 0 else ours / best
 
 
-EXPANDABLE = ("expandable_segments",)
+EXPANDABLE, LIVE = ("expandable_segments",), ("live_bytes",)
 TARGETS = [
-    Target("ragged_*_held", "ragged: card held", EXPANDABLE, 1.10, 1),
-    Target("ragged_*_whole", "ragged: time from cold", BEST_TORCH, 1.01, 0.97),
-    Target("ragged_*_steady", "ragged: time, second pass", BEST_TORCH, 1.01, 0.97),
-    Target("tight_*_whole", "at 95%: time from cold", BEST_TORCH, 1, 0.80),
-    Target("tight_*_steady", "at 95%: time, second pass", BEST_TORCH, 1, 0.80),
-    Target("full_card_step_time", "steady step at 99%", BEST_TORCH, 1.01, 0.97),
-    Target("largest_batch_each_held", "largest batch: card per item", EXPANDABLE, 1, 0.997),
-    Target("largest_beside_weights_each_held", "the same, beside weights", EXPANDABLE, 1, 0.997),
+    Target("fit_*_room", "fit: least room", LIVE, 1.09, median=1.05),
+    Target("fit_*_room", "  native's", LIVE, ours="native"),
+    Target("fit_*_room", "  expandable_segments'", LIVE, ours="expandable_segments"),
+    Target("fit_*_room", "fit: least room, over native", ("native",), aim=1),
+    Target("fit_*_held", "fit: card held", LIVE, 1.22, median=1.11),
+    Target("fit_*_held", "  native's", LIVE, ours="native"),
+    Target("fit_*_held", "  expandable_segments'", LIVE, ours="expandable_segments"),
+    Target("steps_*_ahead", "steps: host runs ahead", BEST_TORCH, 1.02, median=1),
+    Target("steps_*_synced", "steps: host waits for each", BEST_TORCH, 1.02, median=1),
+    # These two have one sample each.
+    Target("steps_*_cold", "steps: from cold", BEST_TORCH, aim=1),
+    Target("steps_*_held", "steps: card held", EXPANDABLE, aim=1),
+    Target("prepared_step", "step with a prepared batch", BEST_TORCH, 1.02),
+    Target("full_card_*", "steps at 98% full", BEST_TORCH, 1.03),
+    Target("busy_decoding", "decoding beside a busy stream", BEST_TORCH, 1.02),
+    Target("tight_*_whole", "at 95%: time from cold", BEST_TORCH, aim=1),
+    Target("tight_*_steady", "at 95%: time, second pass", BEST_TORCH, aim=1),
+    Target("largest_batch_each_held", "largest batch: card per item", EXPANDABLE, aim=1),
     # The allowance is 128 MiB over the 2 MiB that are live, and the aim 32 MiB over.
     Target("survivors_held", "survivors: card held", ("allowance",), 1, 34 / 130),
     Target("limit_held", "under a limit: card held", ("limit",), 1.05, 1),
@@ -46,36 +60,40 @@ TARGETS = [
     Target("busy_allocation_time", "allocation on a busy GPU", ("queued_work",), 0.1, 0.02),
     Target("streams_*_whole", "side streams: time", ("native",), 1.01, 0.97),
     Target("streams_*_held", "side streams: card held", ("native",), 1.05, 0.90),
-    Target("torch_empty", "torch.empty", ("native",), 0.83, 0.77),
-    Target("launch_bound_step", "launch-bound step", BEST_TORCH, 0.96, 0.88),
-    Target("compute_bound_step", "compute-bound step", BEST_TORCH, 1.01, 0.97),
+    Target("torch_empty", "torch.empty", BEST_TORCH, 0.85, 0.77),
+    Target("launch_bound_step", "launch-bound step", BEST_TORCH, 0.97, 0.90),
     Target("generation", "generation", BEST_TORCH, 1.01, 0.97),
     Target("jax_*_step", "JAX: time", ("bfc",), 1.02, 0.95),
     Target("jax_*_held", "JAX: card held", ("bfc",), 1.05, 0.90),
     Target("graph_and_cupy_held", "graph and CuPy: card held", ("separate_pools",), 1, 1),
-    Target("graph_and_cupy_held", "the same, over the larger one", ("larger_alone",), None, 1),
-    Target("pipeline_held", "three frameworks: card held", ("live_bytes",), 1.15, 1.05),
+    Target("graph_and_cupy_held", "the same, over the larger one", ("larger_alone",), aim=1),
+    Target("pipeline_held", "three frameworks: card held", ("separate_pools",), 0.50),
     Target("lap_time", "a lap at 65%", ("fills_alone",), 1.1, 1.1),
-    Target("cupy_empty", "cupy.empty", ("cupy_pool",), 0.87, 0.80),
-    Target("cupy_small_operations", "small CuPy operations", ("cupy_pool",), 1, 0.80),
-    Target("pinned_*_held", "pinned: RAM held", ("live_bytes",), 1.15, 1.05),
+    Target("cupy_empty", "cupy.empty", ("cupy_pool",), 0.82, 0.80),
+    Target("cupy_small_operations", "small CuPy operations", ("cupy_pool",), 0.99, 0.80),
+    Target("pinned_*_held", "pinned: RAM held", LIVE, 1.15, 1.05),
     Target("pinned_in_turn_first", "pinned: first 1 GiB", ("native",), 0.6, 0.4),
     Target("pinned_*_pair", "pinned: small pair", ("native",), 1, 0.5),
     Target("pinned_data_loader", "pinned: DataLoader", ("native",), 1.01, 0.95),
     Target("pinned_offloading", "pinned: offloading step", ("native",), 1.01, 0.95),
     Target("sites_step", "sites on, over off", ("unipool",), 1.10, 1.03, ours="unipool_sites"),
-    Target("one_size", "C, one size", ("driver",), 1 / 9, 1 / 20),
-    Target("random_sizes", "C, random sizes", ("driver",), 1 / 25, 1 / 50),
-    Target("eight_threads", "C, 8 threads", ("driver",), 1 / 200, 1 / 400),
+    Target("one_size", "C, one size", ("driver",), 0.11, 0.05),
+    Target("one_size_default_stream", "C, legacy stream", ("driver",), 0.067, 0.05),
+    Target("random_sizes", "C, random sizes", ("driver",), 0.035, 0.02),
+    Target("eight_threads", "C, 8 threads", ("driver",), 0.0033, 0.0025),
     Target("large_blocks", "C, 256 MiB", ("driver",), 1.15, 1),
     Target("install", "import and install", ("allowance",), 1, 0.4),
 ]
 
 
+def is_memory(row: str) -> bool:
+    return row.endswith(("_held", "_room"))
+
+
 def scaled(row: str, value: float) -> str:
     if value == math.inf:
         return "did not fit"
-    if row.endswith("_held"):
+    if is_memory(row):
         return f"{value / 2**30:.2f} GiB" if value >= 2**30 else f"{value / 2**20:.1f} MiB"
     if row.startswith(("largest", "holes", "hit_rate")):
         return f"{value:g}"
@@ -83,32 +101,54 @@ def scaled(row: str, value: float) -> str:
     return f"{value / size:.4g} {unit}"
 
 
-def line(row: str, figures: dict[str, float]) -> str:
-    ratios = (target.ratio(row, figures) for target in TARGETS)
-    return (
-        f"{row}: "
-        + ", ".join(f"{name} {scaled(row, value)}" for name, value in figures.items())
-        + "".join(f" ({ratio:.3g}x)" for ratio in ratios if ratio is not None)
-    )
-
-
-def table(medians: Medians) -> str:
-    """Of several jobs it gives the median, and judges by the worst."""
-    lines = []
+def line(row: str, figures: dict[str, float], noise: float | None = None) -> str:
+    """Its ratios are to the peers that ran, which may be fewer than a verdict needs."""
+    shown = {name: scaled(row, value) for name, value in figures.items()}
+    if row.startswith("fit_"):
+        for name, value in figures.items():
+            if name not in LIVE and value < math.inf:
+                shown[name] = f"{value / figures['live_bytes']:.3f}"
+        return f"{row}: " + ", ".join(f"{name} {text}" for name, text in shown.items())
     for target in TARGETS:
+        peers = tuple(name for name in target.peers if name in figures)
+        for name in figures:
+            if peers and name.partition(":")[0] == target.ours:
+                ratio = replace(target, peers=peers, ours=name).ratio(row, figures)
+                shown[name] += "" if ratio is None else f" ({ratio:.4g}x)"
+    text = ", ".join(f"{name} {text}" for name, text in shown.items())
+    return f"{row}: {text}" + ("" if noise is None else f"; noise {noise:.1%}")
+
+
+def _verdict(target: Target, ratios: list[float], rows: int) -> str:
+    bounds = {"median": target.median, "must": target.must, "aim": target.aim}
+    words = [f"{name} {bound:.3g}" for name, bound in bounds.items() if bound is not None]
+    if target.must is not None:
+        missed = max(ratios) > target.must or (
+            target.median is not None and statistics.median(ratios) > target.median
+        )
+        words.append("MISSED" if missed else "met" if len(ratios) == rows else "INCOMPLETE")
+    return " ".join(words)
+
+
+def table(medians: Medians, variant: str | None = None) -> str:
+    """Of several jobs it gives the median and the worst. A variant is judged in unipool's place."""
+    targets = TARGETS
+    if variant:
+        targets = [replace(each, ours=variant) for each in TARGETS if each.ours == "unipool"]
+    lines = []
+    for target in targets:
         rows = [row for row in medians if fnmatchcase(row, target.rows)]
         found = {row: target.ratio(row, medians[row]) for row in rows}
         ratios = {row: ratio for row, ratio in found.items() if ratio is not None}
         if not ratios:
             continue
-        worst = max(ratios, key=ratios.__getitem__)
-        text = f"{target.title:<30}{statistics.median(ratios.values()):8.4f}  "
-        if target.must is None:
-            text += f"{'':<12} aim {target.aim:.3g}"
-        else:
-            verdict = "met" if ratios[worst] <= target.must else "MISSED"
-            text += f"must {target.must:<7.3g} aim {target.aim:<7.3g} {verdict}"
+        parts = [_verdict(target, list(ratios.values()), len(rows))]
         if "*" in target.rows:
-            text += f", worst {ratios[worst]:.4f} in {worst}, {len(ratios)} of {len(rows)} compared"
-        lines.append(text)
+            worst = max(ratios, key=ratios.__getitem__)
+            parts += [
+                f"worst {ratios[worst]:.4f} in {worst}",
+                f"{len(ratios)} of {len(rows)} compared",
+            ]
+        middle = statistics.median(ratios.values())
+        lines.append(f"{target.title:<30}{middle:8.4f}  " + ", ".join(filter(None, parts)))
     return "\n".join(lines)

@@ -1,11 +1,53 @@
 """The figures taken so far."""
 
 import json
+import math
 import statistics
 from collections import defaultdict
 from pathlib import Path
 
 from . import report
+
+Samples = dict[str, list[float]]
+
+
+def _in_step(samples: Samples) -> Samples:
+    """Those that have a sample from each of unipool's turns."""
+    turns = len(samples.get("unipool", []))
+    return {
+        name: values
+        for name, values in samples.items()
+        if len(values) == turns and all(0 < value < math.inf for value in values)
+    }
+
+
+def _medians(samples: Samples) -> dict[str, float]:
+    """Each sample is set against the others of its turn, which cancels the host's changes of speed.
+
+    It also lets the work differ from turn to turn.
+    """
+    medians = {name: statistics.median(values) for name, values in samples.items()}
+    paired = _in_step(samples)
+    levels = [statistics.geometric_mean(turn) for turn in zip(*paired.values(), strict=True)]
+    if len(paired) > 1 and len(levels) > 1:
+        for name, values in paired.items():
+            shares = [value / level for value, level in zip(values, levels, strict=True)]
+            medians[name] = statistics.median(shares) * statistics.median(levels)
+    return medians
+
+
+def _noise(samples: Samples) -> float | None:
+    """The relative standard error of unipool's ratio to the fastest of the others."""
+    paired = _in_step(samples)
+    ours = paired.pop("unipool", [])
+    if len(ours) < 4 or not paired:
+        return None
+    theirs = min(paired.values(), key=statistics.median)
+    ratios = [math.log(one / other) for one, other in zip(ours, theirs, strict=True)]
+    middle = statistics.median(ratios)
+    deviation = statistics.median(abs(ratio - middle) for ratio in ratios)
+    # For normal noise, this factor turns a median deviation into the error of a median.
+    return 1.86 * deviation / math.sqrt(len(ratios))
 
 
 class Results:
@@ -28,17 +70,17 @@ class Results:
     def medians(self) -> report.Medians:
         """Of memory, the most that was held."""
         return {
-            row: {
-                name: max(values) if row.endswith("_held") else statistics.median(values)
-                for name, values in by_name.items()
-            }
+            row: {name: max(values) for name, values in by_name.items()}
+            if report.is_memory(row)
+            else _medians(by_name)
             for row, by_name in self.samples.items()
         }
 
     def publish(self) -> None:
         medians = self.medians()
         for row in list(medians)[self._printed :]:
-            print(report.line(row, medians[row]), flush=True)
+            noise = None if report.is_memory(row) else _noise(self.samples[row])
+            print(report.line(row, medians[row], noise), flush=True)
         self._printed = len(medians)
         record = {
             "card": self.card,

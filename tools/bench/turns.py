@@ -1,6 +1,8 @@
 """Has the contenders take turns on the card. One that fails drops out of that row alone."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from .results import Results
@@ -12,10 +14,12 @@ class Bench:
     results: Results
     card_bytes: int
     rounds: int
-    job_words: list[str] | None
+    job_words: list[str] = field(default_factory=list)
+    recordings: dict[str, Path] = field(default_factory=dict)
 
-    def wants(self, job: str) -> bool:
-        return not self.job_words or any(word in job for word in self.job_words)
+    def choose(self, jobs: Collection[str]) -> list[str]:
+        """Those that were asked for, or else all."""
+        return [job for job in jobs if any(word in job for word in self.job_words)] or list(jobs)
 
     def gather(
         self, row: str, workers: list[Worker], patience: int = PATIENCE

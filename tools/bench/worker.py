@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import multiprocessing
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from .contenders import Contender
 
 PATIENCE = 40  # seconds
 PATIENCE_AT_START = 300  # a first start compiles unipool's allocator for torch
+MOST_LOSSES = 2  # in a group, since each crash or hang costs many seconds
 
 # By name. One keyed (name, reference) is not the contender's, but something to compare it with.
 Figures = dict[str | tuple[str, str], float]
@@ -55,7 +57,7 @@ def clear() -> None:
 
 def counters() -> dict[str, int]:
     stats = unipool.stats()
-    return {name: getattr(stats, name) for name in ("hits", "misses", "used_peak")}
+    return {name: getattr(stats, name) for name in ("hits", "misses")}
 
 
 def _serve(pipe: Connection, contender: Contender) -> None:
@@ -76,21 +78,33 @@ def _serve(pipe: Connection, contender: Contender) -> None:
 
 
 class Worker:
-    """Calls functions of this package, named as "module.function". A dead one starts again."""
+    """Calls functions of this package, named as "module.function".
+
+    A dead one starts again, unless it has hung or crashed too often.
+    """
 
     def __init__(self, contender: Contender) -> None:
         self.contender, self.name = contender, contender.name
+        self.losses = 0
         self._start()
 
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, self.contender), daemon=True)
-        self._process.start()
+        # A library may read its variables as it loads, before any code of the worker's runs.
+        ours = os.environ.copy()
+        os.environ.update(self.contender.variables)
+        try:
+            self._process.start()
+        finally:
+            for name, _ in self.contender.variables:
+                del os.environ[name]
+            os.environ.update(ours)
         theirs.close()
 
     def send(self, function: str, *arguments: object) -> None:
-        if not self._process.is_alive():
+        if not self._process.is_alive() and self.losses < MOST_LOSSES:
             self._start()
         with contextlib.suppress(OSError):
             self._pipe.send((function, arguments))
@@ -102,7 +116,9 @@ class Worker:
             answer = self._pipe.recv()
         except (EOFError, OSError) as error:
             self.stop()
-            fate = "hung" if isinstance(error, TimeoutError) else "stopped"
+            self.losses += 1
+            ended = f"stopped with status {self._process.exitcode}"
+            fate = "hung" if isinstance(error, TimeoutError) else ended
             raise RuntimeError(f"{self.name} has {fate}") from None
         if isinstance(answer, Exception):
             raise RuntimeError(f"{self.name} failed: {answer}")

@@ -68,7 +68,6 @@ def _training(card_bytes: int, share: float, donate: bool, block: bool) -> Sampl
 
 
 donated = functools.partial(_training, share=0.05, donate=True, block=True)
-undonated = functools.partial(_training, share=0.05, donate=False, block=True)
 never_blocking = functools.partial(_training, share=0.2, donate=False, block=False)
 
 

@@ -1,6 +1,5 @@
 """Patterns that are hard on an allocator: little room, long-lived crumbs and a busy GPU."""
 
-import statistics
 import time
 from typing import Any
 
@@ -20,17 +19,13 @@ def _new(size: int) -> Any:
     return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
-def largest_batch(beside_weights: bool = False) -> Sample:
-    """In sequences of 64 tokens. The card is cut down so that the search is quick.
-
-    Frozen weights can take the rest instead, in which case the allocator holds them.
-    """
+def largest_batch() -> Sample:
+    """In sequences of 64 tokens. The card is cut down so that the search is quick."""
     room = 12 * GiB
 
     def trains(batch: int) -> bool:
         """From a new model, and for long enough that the blocks settle where they will stay."""
         empty_card()
-        _weights = _new(card.free_bytes() - room if beside_weights else 0)
         step = models.gpt(768)
         try:
             for _ in range(10):
@@ -48,35 +43,11 @@ def largest_batch(beside_weights: bool = False) -> Sample:
         return fits
 
     def sample() -> Figures:
-        with card.leaving(None if beside_weights else room):
+        with card.leaving(room):
             fits = search()
         return {"count": fits, "each_held": room / fits}
 
     models.gpt(768)(32, 64)  # loading kernels takes room too
-    empty_card()
-    return sample
-
-
-def full_card_step() -> Sample:
-    """A step of fixed shapes, beside weights that leave a hundredth of the card free."""
-
-    def sample() -> Figures:
-        empty_card()
-        # Most of them come first, or the step would be placed as on an empty card.
-        weights = [_new(card.free_bytes() - 24 * GiB)]
-        step, spent = models.gpt(768, layers=12), []
-        for _ in range(4):
-            step(16, 1024)
-        free, total = torch.cuda.mem_get_info()
-        weights.append(_new(free - total // 100))
-        for _ in range(16):
-            start = time.perf_counter_ns()
-            step(16, 1024)
-            torch.cuda.synchronize()
-            spent.append(time.perf_counter_ns() - start)
-        return {"time": statistics.median(spent[4:])}
-
-    models.gpt(768)(1, 1024)
     empty_card()
     return sample
 

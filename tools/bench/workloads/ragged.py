@@ -6,16 +6,14 @@ from collections.abc import Iterator
 
 import torch
 
-import unipool
-
 from .. import card
-from ..jobs import SIDE_STREAMS, Job, Shape
+from ..jobs import SIDE_STREAM_STEPS_A_TURN, SIDE_STREAMS, Job, Shape
 from ..worker import Figures, Sample
 from . import models, side_streams
 from .torch_memory import Meter, empty_card, live
 
 
-def _build(job: Job) -> models.Step:
+def build(job: Job) -> models.Step:
     source = side_streams if job in SIDE_STREAMS else models
     step: models.Step = getattr(source, job.kind)(job.width)
     return step
@@ -24,7 +22,7 @@ def _build(job: Job) -> models.Step:
 def rehearse(job: Job, shapes: list[Shape]) -> int:
     """Loads these shapes' kernels and plans, and gives the most bytes that were live."""
     torch.cuda.reset_peak_memory_stats()
-    step = _build(job)
+    step = build(job)
     for shape in shapes:
         step(*shape)
     del step
@@ -32,13 +30,13 @@ def rehearse(job: Job, shapes: list[Shape]) -> int:
     return live("peak")
 
 
-def fit_batch(job: Job, peak: float, steps: int | None = None) -> float:
+def fit_batch(job: Job, peak: float) -> float:
     """The batch at which about `peak` bytes are live in the series' largest step.
 
     Part of a step's memory does not grow with the batch, so each guess falls short of the answer.
     """
-    per_million, length = max(job.shapes(1e6, steps), key=math.prod)
-    step, count = _build(job), 4.0
+    per_million, length = max(job.shapes(1e6), key=math.prod)
+    step, count = build(job), 4.0
     step(1, length)  # makes the optimizer's state
     for _ in range(5):
         count = max(round(count), 1)
@@ -54,37 +52,18 @@ def fit_batch(job: Job, peak: float, steps: int | None = None) -> float:
     return count * 1e6 / per_million
 
 
-def record(job: Job, batch: float, steps: int, trace: str | None) -> dict[str, object]:
-    """Gives the most that torch had reserved by the end of each step."""
-    empty_card()
-    torch.cuda.reset_peak_memory_stats()
-    if trace:
-        unipool.install(trace=trace)
-    try:
-        step, reserved = _build(job), []
-        for shape in job.shapes(batch, steps):
-            step(*shape)
-            reserved.append(torch.cuda.max_memory_reserved())
-        most = torch.cuda.max_memory_allocated()
-        del step
-        empty_card()
-    finally:
-        if trace:
-            unipool.install(trace="")
-    return {"held": reserved[-1], "live": most, "held_by_step": reserved}
-
-
-def _two_passes(job: Job, shapes: list[Shape]) -> Iterator[Figures]:
+def _two_passes(job: Job, shapes: list[Shape], steps_a_turn: int) -> Iterator[Figures]:
+    """Goes through the series twice from an empty allocator, and gives the time of a mean step."""
     meter = Meter()
     spent: list[int] = []
-    step = _build(job)
-    for first in [*range(0, len(shapes), job.steps_a_turn)] * 2:
+    step = build(job)
+    for first in [*range(0, len(shapes), steps_a_turn)] * 2:
         if spent:
             yield {}
             meter.resume()
         torch.cuda.synchronize()
         start = time.perf_counter_ns()
-        for shape in shapes[first : first + job.steps_a_turn]:
+        for shape in shapes[first : first + steps_a_turn]:
             step(*shape)
         torch.cuda.synchronize()
         spent.append(time.perf_counter_ns() - start)
@@ -97,19 +76,22 @@ def _two_passes(job: Job, shapes: list[Shape]) -> Iterator[Figures]:
     }
 
 
-def run(job: Job, batch: float, room: float | None = None) -> Sample:
-    """Goes through the series twice from an empty allocator, and gives the time of a mean step."""
+def in_turns(job: Job, batch: float) -> Sample:
     shapes = job.shapes(batch)
-    if job.small:
-        rehearse(job, shapes)
-        return _two_passes(job, shapes).__next__
+    rehearse(job, shapes)
+    return _two_passes(job, shapes, SIDE_STREAM_STEPS_A_TURN).__next__
+
+
+def in_room(job: Job, batch: float, room: float) -> Sample:
+    """In one turn, on a card that is cut down to `room` bytes."""
+    shapes = job.shapes(batch)
 
     def alone() -> Figures:
         if job.kind == "convolution":  # cuDNN makes a plan for each shape
             rehearse(job, shapes)
         with card.leaving(room):
             try:
-                *_, figures = _two_passes(job, shapes)
+                *_, figures = _two_passes(job, shapes, len(shapes))
             except torch.OutOfMemoryError:
                 figures = {"held": math.inf, "whole": math.inf, "steady": math.inf}
         return figures

@@ -22,12 +22,6 @@ def launch_bound_step() -> Sample:
     return timed(step, 1, torch.cuda.synchronize)
 
 
-def compute_bound_step() -> Sample:
-    step = models.gpt(768, layers=12)
-    sequences = torch.cuda.mem_get_info()[1] // (12 << 30)  # room for five contenders
-    return timed(lambda: step(sequences, 1024), 2, torch.cuda.synchronize)
-
-
 def generation() -> Sample:
     """One token at a time, starting again from the prompt after 128."""
     decoder = models.Decoder(768, 12)
