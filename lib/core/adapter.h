@@ -127,8 +127,14 @@ UNIPOOL_API void unipool_adapter_close_pool(unipool_import *import);
 /* Waits for all work on the device, and breaks no capture. */
 UNIPOOL_API unipool_status unipool_adapter_await_device(int device);
 
-/* Whether the device has no work just now. It is no proof, and serves only to avoid a wait. */
-UNIPOOL_API bool unipool_adapter_device_is_quiet(int device);
+/* Runs a wait of a shortage or a trim, by calling `step` until that returns true. A step takes at
+ * most a tenth of a second where markers work. It returns false if it has given up instead. */
+typedef bool unipool_waiter(bool (*step)(void *), void *argument);
+UNIPOOL_API void unipool_adapter_set_waiter(unipool_waiter *waiter);
+
+/* A graph is being captured, and any live block may be its input. Each keeps to its own stream once
+ * it is freed, until a shortage or a trim. */
+UNIPOOL_API void unipool_adapter_note_capture(int device);
 
 /* The owner is about to destroy this stream. If its work has finished, its blocks need no fence to
  * serve the next stream that gets the handle. */
@@ -212,20 +218,8 @@ UNIPOOL_API unipool_status unipool_adapter_start(int device);
 /* Starts the device, and restores the release threshold that another library has overwritten. */
 UNIPOOL_API unipool_status unipool_adapter_restore_policy(int device);
 
-/* Names a library that takes from the pool directly, for messages and traces. Since it cannot ask
- * for the cache back, the cache is kept small from then on, which makes frees wait for the GPU. */
+/* Names a library that takes from the pool directly, for messages and traces. */
 UNIPOOL_API void unipool_adapter_name_outsider(const char *name);
-
-/* Until this call, the program may be taking from the driver's pool itself, and the cache is kept
- * small in the same way. From then on it is small only for an outsider that is named or seen. */
-UNIPOOL_API void unipool_adapter_expect_no_outsiders(void);
-
-/* A framework has kept its own allocator, so the cache is kept small for good. */
-UNIPOOL_API void unipool_adapter_expect_outsiders(void);
-
-/* Says that up to `bytes` of the current device have been taken outside the pool. The cache is
- * handed back if that leaves the driver short. */
-UNIPOOL_API void unipool_adapter_note_taken(uint64_t bytes);
 
 /* Reads the variables and opens the trace. Does not start CUDA. */
 UNIPOOL_API unipool_status unipool_adapter_load_options(void);

@@ -1,4 +1,4 @@
-/* What sites, tags and on_shortage need of Python.h, for _marks.py and _shortage.py. */
+/* What sites, tags, waits and on_shortage need of Python.h. */
 #include "lib/sites/parts.h"
 
 static PyMethodDef methods[] = {
@@ -18,6 +18,6 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_frame
 
 PyMODINIT_FUNC PyInit__frames(void) {
   PyObject *module = PyModule_Create(&definition);
-  if (module && !labels_prepare(module)) Py_CLEAR(module);
+  if (module && !(labels_prepare(module) && waiting_prepare())) Py_CLEAR(module);
   return module;
 }

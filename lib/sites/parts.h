@@ -53,6 +53,12 @@ PyObject *marker_start(PyObject *module, PyObject *unused);
 PyObject *marker_note_tag(PyObject *module, PyObject *unused);
 PyObject *marker_lending(PyObject *module, PyObject *function);
 
+/* waiting.c: what Python needs of a thread that waits in the core. */
+bool waiting_prepare(void);
+bool waiting_is_for(const char *owner);
+bool waiting_holds_gil(void);
+PyThreadState *waiting_lend_gil(void); /* NULL if the thread has none, or must keep it */
+
 /* shortage.c: runs Python's callbacks. */
 PyObject *shortage_watch(PyObject *module, PyObject *list);
 

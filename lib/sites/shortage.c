@@ -3,7 +3,6 @@
  * into Python.h there could hang it for good. */
 #include "lib/sites/parts.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <time.h>
 
@@ -11,12 +10,13 @@
 
 #define SECOND UINT64_C(1000000000)
 
+#define LONGEST (30 * SECOND)
+
 /* XLA holds its allocator's lock while it asks, so a callback that frees one of XLA's own arrays
  * stops until the request has failed. This is time enough to drop another framework's. */
 #define LONGEST_FOR_XLA (2 * SECOND)
 
 static PyObject *callbacks; /* a list */
-static PyThreadState *(*attached_thread)(void);
 
 /* One run at a time, so that callbacks need not be thread-safe among themselves. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -73,14 +73,9 @@ static bool await_change(uint64_t deadline) {
   return !runs.overdue && !pthread_cond_timedwait(&changed, &lock, &until);
 }
 
-static bool is_asking(const char *owner) {
-  const char *asker = unipool_adapter_asker();
-  return asker && !strcmp(asker, owner);
-}
-
 static void run_and_wait(int device, size_t size) {
-  bool for_xla = is_asking("jax") || is_asking("tensorflow");
-  uint64_t deadline = unipool_adapter_deadline(for_xla ? LONGEST_FOR_XLA : UINT64_MAX);
+  bool for_xla = waiting_is_for("jax") || waiting_is_for("tensorflow");
+  uint64_t deadline = unipool_adapter_deadline(for_xla ? LONGEST_FOR_XLA : LONGEST);
   pthread_t runner;
   pthread_mutex_lock(&lock);
   while (runs.finished < runs.started && await_change(deadline)) {
@@ -105,27 +100,15 @@ static void run_and_wait(int device, size_t size) {
 static void on_shortage(int device, size_t size, void *unused) {
   (void)unused;
   if (is_runner || !gate_enter()) return;
-  PyThreadState *thread = PyGILState_GetThisThreadState();
-  bool holds_gil = thread && thread == attached_thread();
   gate_leave();
-  if (!holds_gil) {
-    run_and_wait(device, size);
-    return;
-  }
-  /* Taking the GIL back has no time limit, so it is lent only where no lock can be held:
-   * in PyTorch's requests for pool memory, some of which come with the GIL. */
-  if (!is_asking("torch")) return;
-  PyEval_SaveThread();
-  run_and_wait(device, size);
-  PyEval_RestoreThread(thread);
+  PyThreadState *lender = waiting_lend_gil();
+  if (!waiting_holds_gil()) run_and_wait(device, size);
+  if (lender) PyEval_RestoreThread(lender);
 }
 
 PyObject *shortage_watch(PyObject *module, PyObject *list) {
   (void)module;
   if (!callbacks) {
-    attached_thread = dlsym(RTLD_DEFAULT, "PyThreadState_GetUnchecked"); /* from 3.13 */
-    if (!attached_thread) attached_thread = dlsym(RTLD_DEFAULT, "_PyThreadState_UncheckedGet");
-    if (!attached_thread) return PyErr_Format(PyExc_RuntimeError, "on_shortage needs CPython");
     reset();
     pthread_atfork(NULL, NULL, reset);
     callbacks = Py_NewRef(list);

@@ -7,7 +7,6 @@
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 
 #include <algorithm>
-#include <chrono>
 #include <map>
 #include <set>
 
@@ -77,8 +76,6 @@ class GraphPools {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   struct Known {
     bool in_shared_pool;
     uint64_t born;  // as a count of captures
@@ -141,15 +138,6 @@ class GraphPools {
     mark_due(pool);
   }
 
-  // A busy device takes a while to say so, which must not be added to every miss.
-  bool is_quiet(DeviceIndex device) {
-    Clock::time_point now = Clock::now();
-    if (now < next_look_.load()) return false;
-    if (unipool_adapter_device_is_quiet(device)) return true;
-    next_look_ = now + std::chrono::milliseconds(100);
-    return false;
-  }
-
   // The native allocator would wait for a block's events, which may lie in another's capture, and
   // cudaFree waits for the device. Natively, neither happens when a graph dies.
   void give_up(const PrivatePool &pool) {
@@ -157,13 +145,10 @@ class GraphPools {
     for (const auto &[_, entry] : behind_events_) {
       if (may_concern(entry, pool.second)) return;
     }
-    bool is_plain = !known_.count(pool) || !known_[pool].in_shared_pool;
+    if (!known_.count(pool) || !known_[pool].in_shared_pool) return;
     held.unlock();
     // A conditional node closes its route in mid-capture.
-    if (is_capturing(c10::cuda::getCurrentCUDAStream(pool.first).stream()) ||
-        (is_plain && !is_quiet(pool.first))) {
-      return put_off(pool);
-    }
+    if (is_capturing(c10::cuda::getCurrentCUDAStream(pool.first).stream())) return put_off(pool);
     c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
     books_.note_peaks();
     empty_pool(native_, pool.second);
@@ -182,7 +167,6 @@ class GraphPools {
   Books &books_;
   std::atomic<bool> keep_plain_{false};
   std::atomic<bool> any_due_{false};
-  std::atomic<Clock::time_point> next_look_{};
   std::once_flag started_;
   std::mutex lock_;  // taken under the native allocator's
   uint64_t captures_ = 0;

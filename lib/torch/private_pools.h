@@ -48,7 +48,10 @@ class PrivatePools {
     if (abandoned_.erase({device, id})) return;
     auto route = find({device, id});
     if (route != routes_.end()) {
-      if (route->for_capture) note_capture(route->stream, false);
+      if (route->for_capture) {
+        note_capture(route->stream, false);
+        unipool_adapter_note_capture(device);
+      }
       routes_.erase(route);
       routes_open_--;
     }

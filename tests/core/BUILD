@@ -31,7 +31,6 @@ cc_library(
 SINGLE_THREADED = [
     "adapters_test.cc",
     "options_test.cc",
-    "placement_test.cc",
     "pool_choice_test.cc",
     "tiers_test.cc",
 ]

@@ -167,7 +167,6 @@ TEST_F(Cache, TwoOwnersThatTakeTurnsSoonStopWaitingForABusyDevice) {
 TEST(Patience, MissesStopWaitingForAnotherOwnersMemoryWhileTheDeviceStaysBusy) {
   set_variable("FAKE_CUDA_MIB", 80 << 10);
   use_device();
-  unipool_adapter_expect_no_outsiders();
   CUstream stream = new_stream();
   unipool_owner second = 0;
   MUST(unipool_get_owner(&second, "second"));

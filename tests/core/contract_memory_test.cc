@@ -262,7 +262,7 @@ TEST_F(Memory, ARecordedStreamIsWaitedForAfterADeviceReset) {
   release(alloc(kMiB), b);
   ASSERT_TRUE(eventually([] { return !stats().pending; }));
   MUST(cuDevicePrimaryCtxReset_v2(0));
-  make_current(0);
+  use_device(0);
   CUstream reader = new_stream();
   void *ptr = alloc(kMiB);
   Gate gate(reader);

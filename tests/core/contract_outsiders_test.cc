@@ -23,7 +23,7 @@ class Outsiders : public testing::Test {
     return result ? result : cuMemFreeAsync(scratch, stream);
   }
 
-  CUcontext context = make_current(0);
+  CUcontext context = use_device(0);
   CUstream stream = new_stream();
 };
 
@@ -45,7 +45,6 @@ TEST_F(Outsiders, GetItAsPlainMemoryAfterASynchronization) {
 
 TEST_F(Outsiders, AreNoticedBesideAFrameworkThoughTheyHoldNothingInItsTurn) {
   unipool_adapter_expect_exports();
-  unipool_adapter_expect_no_outsiders();
   load_weights();
   EXPECT_EQ(stats().cache_limit, stats().device_total);
   for (int lap = 0; lap < 3; lap++) {
@@ -57,7 +56,6 @@ TEST_F(Outsiders, AreNoticedBesideAFrameworkThoughTheyHoldNothingInItsTurn) {
 
 TEST_F(Outsiders, AreNoticedThoughThePeaksAreResetAfterTheirTurn) {
   unipool_adapter_expect_exports();
-  unipool_adapter_expect_no_outsiders();
   load_weights();
   MUST(their_turn());
   MUST(cuStreamSynchronize(stream));

@@ -43,18 +43,12 @@ inline uint64_t variable_or(const char *name, uint64_t fallback) {
   return value ? strtoull(value, nullptr, 10) : fallback;
 }
 
-inline CUcontext make_current(int device) {
+inline CUcontext use_device(int device = 0) {
   CUcontext context = nullptr;
   MUST(cuInit(0));
   MUST(cuDevicePrimaryCtxRetain(&context, device));
   MUST(cuCtxSetCurrent(context));
   return context;
-}
-
-// The cache is then as large as frameworks have it.
-inline CUcontext use_device(int device = 0) {
-  unipool_adapter_expect_no_outsiders();
-  return make_current(device);
 }
 
 // One with a few of the device's multiprocessors.

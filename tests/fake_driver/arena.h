@@ -12,16 +12,8 @@ namespace fake {
 
 constexpr uint64_t kGranule = 32 << 20;
 
-class Arena {
+class Holes {
  public:
-  Arena() {
-    uint64_t size = 8 * settings().capacity;
-    void *base = mmap(nullptr, size + kGranule, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (base == MAP_FAILED) violation("no address space for the device's memory");
-    add((reinterpret_cast<uint64_t>(base) / kGranule + 1) * kGranule, size);
-  }
-
   // 0 if no hole is large enough.
   uint64_t take(uint64_t size) {
     auto hole = by_size_.lower_bound({size, 0});
@@ -58,6 +50,23 @@ class Arena {
 
   std::map<uint64_t, uint64_t> by_address_;
   std::set<std::pair<uint64_t, uint64_t>> by_size_;
+};
+
+class Arena : public Holes {
+ public:
+  explicit Arena(uint64_t size) : size_(size + kGranule) {
+    base_ = mmap(nullptr, size_, PROT_READ | PROT_WRITE,
+                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (base_ == MAP_FAILED) violation("no address space for the device's memory");
+    give((reinterpret_cast<uint64_t>(base_) / kGranule + 1) * kGranule, size);
+  }
+  ~Arena() { munmap(base_, size_); }
+  Arena(const Arena &) = delete;
+  Arena &operator=(const Arena &) = delete;
+
+ private:
+  uint64_t size_;
+  void *base_;
 };
 
 }  // namespace fake

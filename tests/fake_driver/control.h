@@ -2,6 +2,7 @@
 //   FAKE_CUDA_VERSION (13000)  FAKE_CUDA_DEVICES (1)  FAKE_CUDA_MIB (2048, per device)
 //   FAKE_CUDA_POOLS (1)        FAKE_CUDA_PEERS (1)    FAKE_CUDA_INTEGRATED (0)
 //   FAKE_CUDA_TEXTURES (1; with 0 none can be made, and with 2 their numbers come back at once)
+//   FAKE_CUDA_CONFINES (1; with 0 a pool's reuse policies cannot be turned off)
 //   FAKE_CUDA_NODE_MIB (what a pool on the host can hold; no limit)
 //   FAKE_CUDA_HOST_FUNCTIONS_TELL (0; with 1 a host function shows the host that its stream got
 //   there)
@@ -10,7 +11,7 @@
 //   FAKE_CUDA_CARD and FAKE_CUDA_FIRST_CARD: see card.cc
 // It aborts, with a line that starts "stand-in driver:", on anything that a real driver would leave
 // undefined: above all, on a use of any byte that is not ordered after the use before it.
-// A free to a pool counts as a write of every byte, since the pool may then remap or trim them.
+// Releasing freed memory counts as a write of every byte, since the pool may then remap or trim it.
 #ifndef UNIPOOL_TESTS_FAKE_DRIVER_CONTROL_H_
 #define UNIPOOL_TESTS_FAKE_DRIVER_CONTROL_H_
 
@@ -27,6 +28,9 @@ struct fake_kernel {
   size_t stack, code;
   bool failed_to_load;
 };
+
+// How many calls have had to wait for a stream that a host function holds up, on any thread.
+uint64_t fake_cuda_waits();
 
 // The nth call from now fails with `result`; 0 disarms. Returns how many were still to go.
 int64_t fake_cuda_fail_call(int64_t nth, int result);

@@ -28,8 +28,6 @@ CUresult cuEventSynchronize(CUevent);
 CUresult cuStreamWaitEvent(CUstream, CUevent, unsigned);
 CUresult cuDevicePrimaryCtxReset_v2(CUdevice);
 CUresult cuDeviceGetMemPool(CUmemoryPool *, CUdevice);
-CUresult cuStreamDestroy_v2(CUstream);
-CUresult cuLaunchHostFunc(CUstream, CUhostFn, void *);
 CUresult cuMemAllocAsync(CUdeviceptr *, size_t, CUstream);
 CUresult cuMemAllocPitch_v2(CUdeviceptr *, size_t *pitch, size_t width, size_t height, unsigned);
 CUresult cuMemsetD32Async(CUdeviceptr, unsigned, size_t, CUstream);

@@ -21,6 +21,7 @@ struct Process {
   std::condition_variable_any changed;
   std::map<std::string, uint64_t> calls;
   uint64_t total_calls = 0;
+  uint64_t waits = 0;
   int64_t calls_to_failure = 0;
   CUresult failure = CUDA_SUCCESS;
   bool started = false;
@@ -108,6 +109,16 @@ Call::~Call() {
 
 void wait_until(const std::function<bool()> &done) { process().changed.wait(process().lock, done); }
 
+void wait_for_work(const Clock &work, bool of_any_stream) {
+  std::array<char, 16> thread{};
+  pthread_getname_np(pthread_self(), thread.data(), thread.size());
+  bool waits = !work.finished();
+  if ((waits || of_any_stream) && !strncmp(thread.data(), "unipool-", strlen("unipool-")))
+    violation("the thread %s waited for the device", thread.data());
+  process().waits += waits;
+  wait_until([&] { return work.finished(); });
+}
+
 void under_lock_and_wake(const std::function<void()> &action) {
   std::lock_guard<std::mutex> held(process().lock);
   action();
@@ -136,6 +147,11 @@ using namespace fake;
 uint64_t fake_cuda_calls(const char *name) {
   std::lock_guard<std::mutex> held(process().lock);
   return name ? process().calls[name] : process().total_calls;
+}
+
+uint64_t fake_cuda_waits() {
+  std::lock_guard<std::mutex> held(process().lock);
+  return process().waits;
 }
 
 int64_t fake_cuda_fail_call(int64_t nth, int result) {

@@ -11,8 +11,24 @@ namespace fake {
 
 class History {
  public:
-  History() = default;
-  explicit History(Step allocated) : allocated_(allocated) {}
+  // For a new allocation, which takes over what has been done with its bytes.
+  void restart(Step allocated) { allocated_ = allocated; }
+
+  // Gives away the bytes before `at`.
+  History cut(uint64_t at) {
+    History front;
+    auto rest = split(at);
+    front.ranges_.insert(ranges_.begin(), rest);
+    front.ranges_[at] = {};
+    ranges_.erase(ranges_.begin(), rest);
+    return front;
+  }
+
+  // Takes on the bytes that follow its own, from `at`.
+  void append(History &next, uint64_t at) {
+    ranges_.erase(ranges_.lower_bound(at), ranges_.end());
+    ranges_.insert(next.split(at), next.ranges_.end());
+  }
 
   // Records a use by `step`, which comes after `clock`. False if it races with an earlier one.
   bool add(const Clock &clock, Step step, uint64_t begin, uint64_t end, Access access) {
@@ -38,8 +54,7 @@ class History {
   }
 
   bool all_before(const Clock &clock) const {
-    return clock.follows(allocated_) &&
-           std::all_of(ranges_.begin(), ranges_.end(),
+    return std::all_of(ranges_.begin(), ranges_.end(),
                        [&](const auto &range) { return range.second.before(clock); });
   }
 

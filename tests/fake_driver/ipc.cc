@@ -54,11 +54,12 @@ CUresult cuMemPoolImportFromShareableHandle(CUmemoryPool *imported, void *handle
 CUresult cuMemPoolDestroy(CUmemoryPool pool) {
   FAKE_CALL(11020);
   FAKE_TRY(require_relaxed());
-  if (pool->imported_from < 0) return kNotSupported;
   for (const auto &[address, each] : state().allocations) {
-    if (each.pool == pool) violation("%#lx outlived the pool that it was imported to", address);
+    if (each.pool == pool) violation("%#lx outlived its pool", address);
   }
-  close(pool->imported_from);
+  if (pool->imported_from >= 0) close(pool->imported_from);
+  if (!pool->managed)
+    give_to_card(pool->device, pool->attributes[CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT]);
   state().pools.remove_if([&](const Pool &each) { return &each == pool; });
   return CUDA_SUCCESS;
 }

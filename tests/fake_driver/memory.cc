@@ -43,9 +43,10 @@ CUresult free_plain(CUdeviceptr address) {
   if (found == state().allocations.end() || found->second.pool) return kInvalidValue;
   CUcontext context = found->second.context;
   Clock work = all_work(context);
-  if (!work.finished()) {
-    context->frees_waiting++;
-    wait_until([&] { return work.finished(); });
+  bool waits = !work.finished();
+  context->frees_waiting += waits;
+  wait_for_work(work, true);
+  if (waits) {
     context->frees_waiting--;
     wake_waiters();
     found = state().allocations.find(address);

@@ -9,13 +9,20 @@
 #include "tests/fake_driver/history.h"
 #include "tests/fake_driver/shared_pages.h"
 
-// Memory is reserved in granules. One that holds no block can be mapped anywhere.
+// Memory is reserved in granules. One that holds no block and no unreleased hole can be mapped
+// anywhere.
 struct CUmemPoolHandle_st {
-  struct Idle {
+  // Freed memory that only its stream may have, until a synchronization releases it.
+  struct Hole {
+    uint64_t size = 0;
     fake::Step freed;
     fake::Clock clock;
-    uint64_t granule = 0;  // where it was last mapped
+    fake::History history;
   };
+
+  // The driver gives a pool addresses for twice its cap, or twice the card.
+  explicit CUmemPoolHandle_st(uint64_t most = 0)
+      : cap(most), arena(2 * (most ? most : fake::settings().capacity)) {}
 
   int device = 0;
   bool managed = false;  // or on the host: either way it takes none of the card
@@ -23,12 +30,13 @@ struct CUmemPoolHandle_st {
   bool exportable = false;
   bool exported = false;
   int imported_from = -1;  // the descriptor of another process's pages
-  uint64_t cap = 0;
+  uint64_t cap;
   std::array<uint64_t, 9> attributes{0, 1, 1, 1};
   std::set<int> peers;
   fake::Arena arena;
-  std::map<uint64_t, int> blocks_in_granule;
-  std::list<Idle> idle;
+  std::map<uint64_t, Hole> holes;
+  std::map<uint64_t, uint64_t> bytes_in_granule;  // of blocks and holes
+  std::vector<uint64_t> idle;                     // granules, each with where it was last mapped
 };
 
 namespace fake {
@@ -55,7 +63,7 @@ struct State {
   std::list<Pool> pools;
   std::map<int, Pool *> default_pools;
   std::map<int, Pool *> current_pools;
-  Arena plain;
+  Arena plain{8 * settings().capacity};
   uint64_t outstanding = 0;
 };
 

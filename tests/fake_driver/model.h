@@ -106,6 +106,10 @@ class Clock {
  private:
   std::vector<Step> steps_;
 };
+// Blocks until the work has finished. The library's own threads may never need to, nor make a call
+// that waits for work `of_any_stream`, which could have been queued a moment before.
+void wait_for_work(const Clock &work, bool of_any_stream);
+
 bool observed(Step step);
 bool settled(Step step);
 
@@ -208,7 +212,7 @@ void use(const Stream &stream, Step step, CUdeviceptr address, size_t size, Acce
 // A kernel, unlike a copy, needs peer access.
 void require_peer_access(const Stream &stream, CUdeviceptr address);
 void free_plain_memory_of(CUcontext context);
-void release_above_thresholds();
+void release_settled_memory();
 
 }  // namespace fake
 

@@ -1,4 +1,4 @@
-// Memory pools. With FAKE_CUDA_EXPORTS=0, no exportable pool can be made.
+// Memory pools. They place, confine and remap as the contract test shows the real ones to.
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -9,46 +9,143 @@
 namespace fake {
 namespace {
 
-enum { kThreshold = 4, kReserved, kReservedHigh, kUsed, kUsedHigh };
+enum {
+  kFollowEvents = 1,
+  kOpportunistic,
+  kInternalDependencies,
+  kThreshold,
+  kReserved,
+  kReservedHigh,
+  kUsed,
+  kUsedHigh
+};
 
 void adjust(Pool &pool, int attribute, int64_t change) {
   uint64_t value = pool.attributes.at(attribute) += change;
   pool.attributes.at(attribute + 1) = std::max(pool.attributes.at(attribute + 1), value);
 }
 
-void trim(Pool &pool, uint64_t keep) {
-  for (auto idle = pool.idle.begin(); idle != pool.idle.end();) {
-    if (pool.attributes[kReserved] < keep + kGranule) return;
-    if (settled(idle->freed)) {
-      if (idle->granule && !pool.blocks_in_granule.count(idle->granule)) {
-        madvise(reinterpret_cast<void *>(idle->granule * kGranule), kGranule, MADV_DONTNEED);
-      }
-      idle = pool.idle.erase(idle);
-      adjust(pool, kReserved, -static_cast<int64_t>(kGranule));
-      if (!pool.managed) give_to_card(pool.device, kGranule);
-    } else {
-      ++idle;
-    }
+using Hole = std::map<uint64_t, Pool::Hole>::iterator;
+
+// Calls `visit` with each granule of the range, and the range's bytes in it.
+template <typename Visit>
+void for_granules(uint64_t address, uint64_t size, Visit visit) {
+  for (uint64_t granule = address / kGranule; granule * kGranule < address + size; granule++) {
+    visit(granule, std::min(address + size, (granule + 1) * kGranule) -
+                       std::max(address, granule * kGranule));
   }
 }
 
-// In the driver's order: memory that needs no waiting, new memory, then memory behind other work.
-bool map_granule(Pool &pool, Stream &stream) {
-  auto idle = std::find_if(pool.idle.begin(), pool.idle.end(), [&](const Pool::Idle &each) {
-    return stream.clock.follows(each.freed) || each.clock.finished();
-  });
-  if (idle == pool.idle.end()) {
-    bool capped = pool.cap && pool.attributes[kReserved] + kGranule > pool.cap;
-    if (!capped && (pool.managed || take_after_trimming(pool.device, kGranule, &pool))) {
-      adjust(pool, kReserved, kGranule);
-      return true;
-    }
-    if (pool.idle.empty()) return false;
-    idle = pool.idle.begin();
-    order_after(stream, idle->clock);
+// From now on the pool may give the bytes to anyone, remap them or trim them.
+Hole release(Pool &pool, Hole hole) {
+  auto &[address, freed] = *hole;
+  if (!freed.history.all_before(freed.clock)) {
+    violation("%#lx was left to the pool to remap or trim before earlier work on it ended",
+              address);
   }
-  pool.idle.erase(idle);
-  return true;
+  pool.arena.give(address, freed.size);
+  for_granules(address, freed.size, [&](uint64_t granule, uint64_t bytes) {
+    if (pool.bytes_in_granule[granule] -= bytes) return;
+    pool.bytes_in_granule.erase(granule);
+    pool.idle.push_back(granule);
+  });
+  return pool.holes.erase(hole);
+}
+
+template <typename Condition>
+void release_if(Pool &pool, Condition holds) {
+  for (auto hole = pool.holes.begin(); hole != pool.holes.end();)
+    hole = holds(hole->second) ? release(pool, hole) : std::next(hole);
+}
+
+void trim(Pool &pool, uint64_t keep) {
+  while (!pool.idle.empty() && pool.attributes[kReserved] >= keep + kGranule) {
+    uint64_t granule = pool.idle.back();
+    if (granule && !pool.bytes_in_granule.count(granule))
+      madvise(reinterpret_cast<void *>(granule * kGranule), kGranule, MADV_DONTNEED);
+    pool.idle.pop_back();
+    adjust(pool, kReserved, -static_cast<int64_t>(kGranule));
+    if (!pool.managed) give_to_card(pool.device, kGranule);
+  }
+}
+
+// The best fit among the stream's own holes, which comes before any released memory.
+uint64_t take_own(Pool &pool, const Stream &stream, uint64_t size, History &history) {
+  auto best = pool.holes.end();
+  for (auto hole = pool.holes.begin(); hole != pool.holes.end(); ++hole) {
+    if (hole->second.freed.timeline == stream.timeline && hole->second.size >= size &&
+        (best == pool.holes.end() || hole->second.size < best->second.size))
+      best = hole;
+  }
+  if (best == pool.holes.end()) return 0;
+  auto rest = pool.holes.extract(best);
+  uint64_t address = rest.key();
+  history = rest.mapped().history.cut(rest.key() += size);
+  if (rest.mapped().size -= size) pool.holes.insert(std::move(rest));
+  return address;
+}
+
+// Released granules are remapped before the pool grows. What a failure has reserved stays reserved.
+uint64_t take_released(Pool &pool, uint64_t size) {
+  uint64_t address = pool.arena.take(size);
+  if (!address) return 0;
+  uint64_t lacking = 0;
+  for_granules(address, size, [&](uint64_t granule, uint64_t) {
+    lacking += !pool.bytes_in_granule.count(granule);
+  });
+  while (pool.idle.size() < lacking) {
+    bool capped = pool.cap && pool.attributes[kReserved] + kGranule > pool.cap;
+    if (capped || !(pool.managed || take_after_trimming(pool.device, kGranule, &pool))) {
+      pool.arena.give(address, size);
+      return 0;
+    }
+    adjust(pool, kReserved, kGranule);
+    pool.idle.push_back(0);
+  }
+  pool.idle.resize(pool.idle.size() - lacking);
+  for_granules(address, size,
+               [&](uint64_t granule, uint64_t bytes) { pool.bytes_in_granule[granule] += bytes; });
+  return address;
+}
+
+// In the driver's order: its own memory, others' that needs no waiting, new memory, and then memory
+// behind other work.
+uint64_t place(Pool &pool, Stream &stream, uint64_t size, History &history) {
+  static const bool confines = variable("FAKE_CUDA_CONFINES", 1);
+  if (uint64_t address = take_own(pool, stream, size, history)) return address;
+  release_if(pool, [&](const Pool::Hole &hole) {
+    return hole.freed.timeline != stream.timeline &&
+           (((pool.attributes[kOpportunistic] || !confines) && hole.clock.finished()) ||
+            (pool.attributes[kFollowEvents] && !observed(hole.freed) &&
+             stream.clock.follows(hole.freed)));
+  });
+  uint64_t address = take_released(pool, size);
+  if (address || !pool.attributes[kInternalDependencies]) return address;
+  release_if(pool, [&](const Pool::Hole &hole) {
+    order_after(stream, hole.clock);
+    return true;
+  });
+  return take_released(pool, size);
+}
+
+// Holes of one stream merge, and the whole is then as recent as its latest part.
+void add_hole(Pool &pool, uint64_t address, Pool::Hole freed) {
+  auto joins = [&](Hole other) { return other->second.freed.timeline == freed.freed.timeline; };
+  if (auto after = pool.holes.find(address + freed.size);
+      after != pool.holes.end() && joins(after)) {
+    freed.history.append(after->second.history, after->first);
+    freed.size += after->second.size;
+    pool.holes.erase(after);
+  }
+  auto before = pool.holes.lower_bound(address);
+  if (before != pool.holes.begin() && joins(--before) &&
+      before->first + before->second.size == address) {
+    before->second.history.append(freed.history, address);
+    freed.history = std::move(before->second.history);
+    freed.size += before->second.size;
+    address = before->first;
+  }
+  pool.holes[address] = std::move(freed);
 }
 
 CUresult allocate(CUdeviceptr *ptr, size_t size, Pool &pool, CUstream handle) {
@@ -57,26 +154,13 @@ CUresult allocate(CUdeviceptr *ptr, size_t size, Pool &pool, CUstream handle) {
   if (pool.imported_from >= 0) return kInvalidValue;
   if (stream->capture) violation("an allocation was captured into a graph");
   size = round_up(size);
-  uint64_t address = pool.arena.take(size);
+  History history;
+  uint64_t address = place(pool, *stream, size, history);
   if (!address) return CUDA_ERROR_OUT_OF_MEMORY;
-  uint64_t first = address / kGranule;
-  uint64_t last = (address + size - 1) / kGranule;
-  int mapped = 0;
-  for (uint64_t granule = first; granule <= last; granule++) {
-    if (pool.blocks_in_granule.count(granule)) continue;
-    if (!map_granule(pool, *stream)) {
-      // What the attempt reserved stays reserved.
-      pool.idle.insert(pool.idle.end(), mapped, Pool::Idle{});
-      pool.arena.give(address, size);
-      return CUDA_ERROR_OUT_OF_MEMORY;
-    }
-    mapped++;
-  }
-  for (uint64_t granule = first; granule <= last; granule++) pool.blocks_in_granule[granule]++;
+  history.restart(enqueue(*stream));
   adjust(pool, kUsed, static_cast<int64_t>(size));
-  state().allocations[address] = {
-      size,    pool.managed ? kHost : pool.device, &pool,
-      nullptr, ++state().allocations_made,         History(enqueue(*stream))};
+  state().allocations[address] = {size,    pool.managed ? kHost : pool.device, &pool,
+                                  nullptr, ++state().allocations_made,         std::move(history)};
   state().outstanding += size;
   *ptr = address;
   return CUDA_SUCCESS;
@@ -106,8 +190,11 @@ bool take_after_trimming(int device, uint64_t size, const Pool *spared) {
   return take_from_card(device, size);
 }
 
-void release_above_thresholds() {
-  for (Pool &pool : state().pools) trim(pool, pool.attributes[kThreshold]);
+void release_settled_memory() {
+  for (Pool &pool : state().pools) {
+    release_if(pool, [](const Pool::Hole &hole) { return settled(hole.freed); });
+    trim(pool, pool.attributes[kThreshold]);
+  }
 }
 
 }  // namespace fake
@@ -152,12 +239,12 @@ CUresult cuMemPoolCreate(CUmemoryPool *created, const CUmemPoolProps *props) {
   if (cap && settings().version < 12020) return kInvalidValue;
   const char *exports = getenv("FAKE_CUDA_EXPORTS");
   if (props->handleTypes && exports && *exports == '0') return kNotSupported;
-  Pool &pool = state().pools.emplace_back();
+  bool on_node = static_cast<int>(props->location.type) == 3;
+  Pool &pool = state().pools.emplace_back(on_node ? 4 * settings().capacity : cap);
   pool.device = props->location.id;
   pool.managed = props->allocType != CU_MEM_ALLOCATION_TYPE_PINNED;
   pool.exportable = props->handleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-  pool.cap = cap;
-  if (static_cast<int>(props->location.type) == 3) {
+  if (on_node) {
     const char *node_mib = getenv("FAKE_CUDA_NODE_MIB");
     pool.managed = pool.on_node = true;
     pool.device = kHost;
@@ -226,25 +313,15 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
   auto found = state().allocations.find(address);
   if (found == state().allocations.end())
     violation("%#llx was freed, and is not allocated", address);
-  const Allocation &allocation = found->second;
+  Allocation &allocation = found->second;
   if (!allocation.pool) violation("%#llx was freed to a pool that it is not from", address);
   if (allocation.foreign) return kNotSupported;
   if (allocation.pool->exported && is_open_elsewhere(address, allocation.size))
     violation("%#llx was freed while another process had it open", address);
   Step freed = enqueue(*stream);
   mark_free(*stream);
-  if (!allocation.history.all_before(stream->clock)) {
-    violation("%#llx was left to the pool to remap or trim before earlier work on it ended",
-              address);
-  }
   Pool &pool = *allocation.pool;
-  for (uint64_t granule = address / kGranule; granule * kGranule < address + allocation.size;
-       granule++) {
-    if (--pool.blocks_in_granule[granule]) continue;
-    pool.blocks_in_granule.erase(granule);
-    pool.idle.push_back({freed, stream->clock, granule});
-  }
-  pool.arena.give(address, allocation.size);
+  add_hole(pool, address, {allocation.size, freed, stream->clock, std::move(allocation.history)});
   adjust(pool, kUsed, -static_cast<int64_t>(allocation.size));
   state().outstanding -= allocation.size;
   state().allocations.erase(found);

@@ -58,9 +58,9 @@ Stream &per_thread_stream(CUcontext context) {
 }
 
 void await(const Clock &clock, bool settles) {
-  wait_until([&] { return clock.finished(); });
+  wait_for_work(clock, false);
   clock.observe(settles);
-  release_above_thresholds();
+  release_settled_memory();
 }
 
 CUevent_st &live(CUevent event) {

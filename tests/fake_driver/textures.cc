@@ -1,5 +1,5 @@
-// Texture objects, of which only the numbers are modelled. A number's return shows the host nothing
-// as far as the order check goes, because the driver does not promise that it should.
+// Texture objects, of which only the numbers are modelled. A number's return shows the host that
+// the work before it has finished.
 #include <map>
 
 #include "tests/fake_driver/model.h"
@@ -11,7 +11,7 @@ struct Numbers {
   CUtexObject highest = 0;
   uint64_t creations = 0;
   std::set<CUtexObject> live;
-  std::set<CUtexObject> free;
+  std::map<CUtexObject, Clock> free;
   std::deque<std::pair<CUtexObject, Clock>> destroyed;
 };
 
@@ -20,9 +20,9 @@ std::map<CUcontext, Numbers> &numbers_by_context() {
   return *instance;
 }
 
-void take_back_finished(Numbers &numbers) {
-  while (!numbers.destroyed.empty() && numbers.destroyed.front().second.finished()) {
-    numbers.free.insert(numbers.destroyed.front().first);
+void take_back_finished(Numbers &numbers, size_t spared) {
+  while (numbers.destroyed.size() > spared && numbers.destroyed.front().second.finished()) {
+    numbers.free.insert(std::move(numbers.destroyed.front()));
     numbers.destroyed.pop_front();
   }
 }
@@ -44,11 +44,12 @@ CUresult cuTexObjectCreate(CUtexObject *number, const CUDA_RESOURCE_DESC *resour
   if (settings().textures == Textures::kRefused) return kNotSupported;
   if (!resource->res.linear.devPtr) return kInvalidValue;
   Numbers &numbers = numbers_by_context()[context->whole];
-  // Even on an idle device, a number may come back only at the next try.
-  if (++numbers.creations % 3) take_back_finished(numbers);
-  if (numbers.free.empty()) numbers.free.insert(++numbers.highest);
-  *number = *numbers.free.begin();
-  numbers.live.insert(numbers.free.extract(*number));
+  // Even on an idle device, the latest number may come back only at the next try.
+  take_back_finished(numbers, ++numbers.creations % 3 ? 0 : 1);
+  if (numbers.free.empty()) numbers.free[++numbers.highest];
+  auto lowest = numbers.free.extract(numbers.free.begin());
+  lowest.mapped().observe(false);
+  numbers.live.insert(*number = lowest.key());
   return CUDA_SUCCESS;
 }
 
@@ -60,7 +61,7 @@ CUresult cuTexObjectDestroy(CUtexObject number) {
   Numbers &numbers = numbers_by_context()[context->whole];
   if (!numbers.live.erase(number)) return kInvalidValue;
   if (settings().textures == Textures::kReturnAtOnce) {
-    numbers.free.insert(number);
+    numbers.free[number];
   } else {
     numbers.destroyed.emplace_back(number, all_work(context->whole));
   }

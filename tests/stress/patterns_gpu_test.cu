@@ -102,7 +102,6 @@ class Patterns : public testing::Test {
 };
 
 TEST_F(Patterns, NoWordIsWrongCloseToAFullCard) {
-  unipool_adapter_expect_no_outsiders();
   size_t total = 0;
   ASSERT_EQ(cudaMalloc(&wrong, sizeof *wrong), cudaSuccess);
   cudaMemset(wrong, 0, sizeof *wrong);

@@ -1,5 +1,4 @@
 /* The allocation path. */
-#include "lib/core/api/headroom.h"
 #include "lib/core/api/request.h"
 #include "lib/core/api/spill.h"
 #include "lib/core/api/start.h"
@@ -7,7 +6,6 @@
 #include "lib/core/base/message.h"
 #include "lib/core/base/options.h"
 #include "lib/core/policy/callbacks.h"
-#include "lib/core/policy/monitor.h"
 #include "lib/core/policy/peers.h"
 #include "lib/core/policy/poison.h"
 #include "lib/core/policy/supply.h"
@@ -81,7 +79,6 @@ static unipool_status obtain(unipool_pool_state *pool, const unipool_request *re
   uint64_t key = unipool_lane_key(view->key, request->owner);
   if (view->capturing == UNIPOOL_CAPTURING) {
     uint64_t capture;
-    unipool_monitor_start();
     UNIPOOL_TRY(unipool_captures_follow(&pool->order.captures, view, &capture));
     UNIPOOL_TRY(unipool_captures_shelf(&pool->order.captures, capture, view, key, &need));
     return from_supply(pool, lane, request, &need, block);
@@ -102,7 +99,7 @@ __attribute__((noinline)) static unipool_status allocate(void **ptr,
   if (!request->asks_for_peers) unipool_peers_open_all();
   unipool_stream_view examined;
   const unipool_stream_view *view = request->stream == UNIPOOL_NO_STREAM ? NULL : &examined;
-  /* With no stream, this still makes the thread's context known to the fences. */
+  /* With no stream, this still makes the thread's context known to the markers. */
   UNIPOOL_TRY(unipool_stream_examine(&examined, pool->device, view ? request->stream : NULL));
   unipool_order_note_device(&pool->order, examined.context->device);
 
@@ -118,7 +115,6 @@ __attribute__((noinline)) static unipool_status allocate(void **ptr,
     unipool_poison(&pool->backing, block, view);
     unipool_request_report(pool, block);
     *ptr = unipool_block_publish(block);
-    unipool_keep_headroom(pool);
   }
   unipool_scope_leave(&scope);
   return status;

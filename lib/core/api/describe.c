@@ -1,6 +1,6 @@
 /* Questions about the driver that need no pool. */
 #include "lib/core/base/message.h"
-#include "lib/core/cuda/device.h"
+#include "lib/core/memory/choice.h"
 
 unipool_status unipool_adapter_describe_driver(int *version, int *devices) {
   UNIPOOL_TRY(unipool_driver_start());
@@ -19,10 +19,7 @@ unipool_status unipool_adapter_describe_device(int device, char *name, int capac
   size_t bytes = 0;
   CUresult result = unipool_cuda.device_name(name, capacity, device);
   if (!result) result = unipool_cuda.device_total(&bytes, device);
-  if (!result) {
-    result = unipool_cuda.device_attribute(has_pools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
-                                           device);
-  }
+  if (!result) result = unipool_device_has_pools(device, bytes, has_pools);
   *total = bytes;
   return unipool_driver_status(result, "describing a device");
 }

@@ -72,8 +72,7 @@ unipool_status unipool_adapter_export(const void *address, unipool_export *expor
   if (!result) result = unipool_cuda.pointer_export(&data, chunk->address);
   unipool_scope_leave(&scope);
   UNIPOOL_TRY(unipool_driver_status(result, "exporting memory"));
-  /* One that we would never reuse is better off in the driver's pool. */
-  chunk->exported = chunk->tier != UNIPOOL_SINGLE;
+  unipool_heap_note_export(&pool->heap, chunk);
   *exported = (unipool_export){.chunk = chunk->address, .device = ordinal};
   memcpy(exported->gpu, &gpu, sizeof gpu);
   memcpy(exported->for_driver, &data, sizeof data);

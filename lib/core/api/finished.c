@@ -1,20 +1,21 @@
-/* Finding out whether work has finished, without breaking a capture. */
-#include "lib/core/base/clock.h"
+/* What adapters tell and ask about the program's work. None of it breaks a capture. */
 #include "lib/core/base/message.h"
-#include "lib/core/cuda/fence.h"
+#include "lib/core/cuda/wait.h"
 #include "lib/core/policy/pool.h"
 
 unipool_status unipool_adapter_await_device(int ordinal) {
   UNIPOOL_TRY(unipool_device_check(ordinal));
-  unipool_fence_await(unipool_device_bit(ordinal), unipool_deadline(UINT64_MAX), UNIPOOL_INSIST);
-  return unipool_driver_status(unipool_fence_confirm(unipool_device_bit(ordinal)),
-                               "waiting for the device");
+  unipool_wait_result waited;
+  /* The caller goes on to give the memory up. */
+  do {
+    waited = unipool_wait(unipool_device_bit(ordinal), UINT64_MAX);
+  } while (waited.interrupted);
+  return unipool_driver_status(waited.result, "waiting for the device");
 }
 
-bool unipool_adapter_device_is_quiet(int ordinal) {
-  return !unipool_device_check(ordinal) &&
-         !unipool_fence_await(unipool_device_bit(ordinal), unipool_deadline(UNIPOOL_GLANCE),
-                              UNIPOOL_IF_QUIET);
+void unipool_adapter_note_capture(int ordinal) {
+  unipool_pool_state *pool = unipool_forked ? NULL : unipool_pool_started(ordinal);
+  if (pool) unipool_heap_note_capture(&pool->heap);
 }
 
 static bool has_finished(unipool_device *device, unipool_stream stream, unsigned long long *id) {

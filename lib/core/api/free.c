@@ -2,9 +2,8 @@
 #include "lib/core/base/message.h"
 #include "lib/core/base/trace.h"
 #include "lib/core/memory/table.h"
-#include "lib/core/policy/hand_back.h"
-#include "lib/core/policy/monitor.h"
 #include "lib/core/policy/poison.h"
+#include "lib/core/policy/release.h"
 
 /* Stands for the block's own stream, where a free names none. */
 #define OWN_STREAM_KEY UINT64_MAX
@@ -20,8 +19,7 @@ static inline bool try_keep(unipool_pool_state *pool, unipool_block *block, uint
       UNIPOOL_PEEK(pool->settings.watched))
     return false;
   bool has_bin = block->bin < UNIPOOL_BINS;
-  if (!has_bin && unipool_hand_back_due_with(pool, block->size, unipool_heap_released_by(block)))
-    return false;
+  if (!has_bin && unipool_is_over_bound(pool, unipool_heap_released_by(block))) return false;
   unipool_lane *lane = block->lane;
   unipool_lane_lock(lane);
   bool kept = (stream_key == OWN_STREAM_KEY || unipool_lane_is_on(block, stream_key)) &&
@@ -36,10 +34,10 @@ static inline bool try_keep(unipool_pool_state *pool, unipool_block *block, uint
 }
 
 /* Returns whether the block is now in a bin. The bins get room for a few more, after which the next
- * free comes this way again, to look at the pool as a whole. */
+ * free comes this way again, to look at the cache's bound. */
 static bool uncount(unipool_pool_state *pool, unipool_block *block, bool may_bin) {
   unipool_lane *lane = block->lane;
-  uint64_t step = unipool_min(UNIPOOL_BIN_STEP, unipool_settings_cache_limit(&pool->settings));
+  uint64_t step = unipool_min(UNIPOOL_BIN_STEP, pool->settings.cache_limit);
   unipool_lane_lock(lane);
   unipool_count_remove(block);
   unipool_block_mark_free(block);
@@ -81,20 +79,8 @@ static void release(unipool_pool_state *pool, unipool_block *block, unipool_stre
         break;
     }
   }
-  uint64_t unshelved =
-      UNIPOOL_PEEK(lane->binned) +
-      (ordering == UNIPOOL_AFTER_OTHER_STREAMS ? UNIPOOL_PEEK(pool->order.pending.bytes) : 0);
-  unipool_hand_back_reason reason =
-      single ? UNIPOOL_OVER_BOUND : unipool_hand_back_due(pool, unshelved);
-  if (reason == UNIPOOL_IF_SHORT) {
-    unipool_monitor_start();
-    reason = unipool_hand_back_decide(pool, unshelved);
-  }
-  bool put_off = reason ? !unipool_hand_back(pool, reason)
-                        : UNIPOOL_PEEK(pool->heap.idle[UNIPOOL_FOR_NOBODY]) > 0;
-  if (put_off || unipool_hand_back_may_be_hidden(pool) || ordering == UNIPOOL_AFTER_OTHER_STREAMS ||
-      ordering == UNIPOOL_AFTER_GRAPH)
-    unipool_monitor_start();
+  if (single || unipool_is_over_bound(pool, UNIPOOL_PEEK(lane->binned)))
+    unipool_release_over_bound(pool, false);
 }
 
 static unipool_status note_freeing_stream(unipool_pool_state *pool, unipool_block *block,

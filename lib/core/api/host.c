@@ -3,6 +3,7 @@
 
 #include "lib/core/api/request.h"
 #include "lib/core/api/start.h"
+#include "lib/core/base/asker.h"
 #include "lib/core/base/message.h"
 #include "lib/core/policy/supply.h"
 
@@ -75,7 +76,6 @@ static unipool_status obtain(unipool_pool_state *pool, const unipool_request *re
   }
   bool from_driver;
   need.dispensable = dispensable;
-  need.needs_fence = reuse == UNIPOOL_REUSE_AFTER_FENCE;
   UNIPOOL_TRY(unipool_supply(pool, lane, &need, block, &from_driver));
   unipool_request_count_new(pool, lane, *block, request, from_driver);
   return UNIPOOL_OK;
@@ -92,7 +92,10 @@ static unipool_status allocate(void **ptr, size_t size, unipool_owner owner,
   unipool_block *block;
   UNIPOOL_TRY(unipool_start_host(&pool, device));
   UNIPOOL_TRY(unipool_pool_enter(pool, &scope));
+  const char *interrupted = unipool_asker;
+  unipool_asker = unipool_owner_name(owner);
   unipool_status status = obtain(pool, &request, reuse, dispensable, &block);
+  unipool_asker = interrupted;
   if (status == UNIPOOL_OUT_OF_MEMORY && !dispensable) unipool_request_fail(pool, &request);
   if (!status) {
     unipool_request_report(pool, block);

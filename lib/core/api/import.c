@@ -2,9 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lib/core/base/clock.h"
 #include "lib/core/base/message.h"
-#include "lib/core/cuda/fence.h"
+#include "lib/core/cuda/device.h"
 
 /* The driver would unmap a chunk that was imported twice at its first free, so openings are
  * counted.

@@ -1,44 +1,31 @@
 /* Changing options while devices are in use. */
 #include "lib/core/base/options.h"
-#include "lib/core/api/headroom.h"
 #include "lib/core/api/start.h"
 #include "lib/core/base/message.h"
 #include "lib/core/base/trace.h"
-#include "lib/core/policy/hand_back.h"
-#include "lib/core/policy/monitor.h"
+#include "lib/core/policy/release.h"
+#include "lib/core/policy/settings.h"
 
 static unipool_status reapply(int ordinal, unipool_option changed) {
   unipool_pool_state *pool;
   unipool_scope scope;
   UNIPOOL_TRY(unipool_start_and_enter(&pool, ordinal, &scope));
-  uint64_t old_cache_limit = unipool_settings_cache_limit(&pool->settings);
+  uint64_t old_cache_limit = pool->settings.cache_limit;
   uint64_t old_limit = pool->settings.limit - 1; /* none is the largest */
   unipool_status status = unipool_apply_options(pool);
   if (!status && changed == UNIPOOL_OPTION_RESERVE && ordinal != UNIPOOL_HOST)
     status = unipool_settings_reserve(pool);
   /* What is cached already would escape a lower bound or limit. */
-  bool lower = unipool_settings_cache_limit(&pool->settings) < old_cache_limit ||
-               pool->settings.limit - 1 < old_limit ||
-               unipool_hand_back_due(pool, 0) == UNIPOOL_OVER_BOUND;
-  if (lower && !unipool_hand_back(pool, UNIPOOL_OVER_BOUND)) unipool_monitor_start();
-  unipool_keep_headroom(pool);
+  if (pool->settings.cache_limit < old_cache_limit || pool->settings.limit - 1 < old_limit) {
+    unipool_release_finished(pool);
+    unipool_release_over_bound(pool, true);
+  }
   unipool_scope_leave(&scope);
   return status;
 }
 
 unipool_status unipool_adapter_restore_policy(int ordinal) {
   return reapply(ordinal, UNIPOOL_OPTION_RELEASE_THRESHOLD);
-}
-
-void unipool_adapter_expect_outsiders(void) {
-  unipool_outsiders_expect();
-  for (int ordinal = 0; ordinal < UNIPOOL_MAX_DEVICES && !unipool_forked; ordinal++) {
-    unipool_pool_state *pool = unipool_pool_started(ordinal);
-    if (!pool || !unipool_hand_back_due(pool, 0)) continue;
-    /* The outsider's request may come next, so earlier waits do not shorten this one. */
-    pool->hand_back.for_bound.spent_until = 0;
-    if (!unipool_hand_back(pool, UNIPOOL_OVER_BOUND)) unipool_monitor_start();
-  }
 }
 
 unipool_status unipool_set_option(const char *name, const char *value) {

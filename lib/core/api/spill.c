@@ -5,7 +5,7 @@
 #include "lib/core/base/trace.h"
 #include "lib/core/memory/table.h"
 
-/* The device has just been fenced, so the driver does not wait for it. */
+/* Freeing it would wait for the device, so that is left to the next spill or trim. */
 static void give_to_host_pool(unipool_block *block) {
   if (unipool_trace_is_on())
     unipool_trace_event("free", unipool_block_describe(block), UNIPOOL_PEEK(block->owner));
@@ -13,12 +13,8 @@ static void give_to_host_pool(unipool_block *block) {
   unipool_count_remove(block);
   unipool_block_mark_free(block);
   unipool_lane_unlock(block->lane);
-  unipool_pool_state *host = unipool_host_pool;
-  if (unipool_backing_give(&host->backing, block->chunk)) {
-    unipool_heap_restore_chunk(&host->heap, block);
-  } else {
-    unipool_heap_forget_chunk(&host->heap, block);
-  }
+  unipool_heap *heap = &unipool_host_pool->heap;
+  unipool_heap_restore_chunk(heap, block, &heap->fenced, 0);
 }
 
 static unipool_status borrow(unipool_pool_state *pool, const unipool_request *request,
@@ -36,7 +32,7 @@ static unipool_status borrow(unipool_pool_state *pool, const unipool_request *re
                          .tier = UNIPOOL_SINGLE,
                          .give_back = give_to_host_pool,
                          .lent = lent};
-  if ((*block = unipool_heap_grow(&pool->heap, &chunk, need))) return UNIPOOL_OK;
+  if ((*block = unipool_heap_grow(&pool->heap, &chunk, need, false))) return UNIPOOL_OK;
   give_to_host_pool(lent);
   return unipool_fail_host_memory();
 }

@@ -1,10 +1,9 @@
 #include "lib/core/api/start.h"
 
-#include "lib/core/base/clock.h"
 #include "lib/core/base/message.h"
 #include "lib/core/base/options.h"
 #include "lib/core/base/trace.h"
-#include "lib/core/cuda/fence.h"
+#include "lib/core/cuda/marker.h"
 #include "lib/core/memory/choice.h"
 #include "lib/core/policy/host.h"
 #include "lib/core/policy/monitor.h"
@@ -13,7 +12,8 @@
 #include "lib/core/policy/peers.h"
 #include "lib/core/policy/settings.h"
 
-/* The room that a newcomer wants on a small card, where UNIPOOL_HEADROOM would be much of it. */
+/* The room that a newcomer wants on a small card, where UNIPOOL_ROOM_TO_START would be much of it.
+ */
 enum { NEWCOMERS_PART = 16 };
 
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -30,8 +30,7 @@ unipool_status unipool_apply_options(unipool_pool_state *pool) {
   if (pool->backing.on_the_host) return unipool_host_apply_options(pool);
   UNIPOOL_TRY(unipool_settings_apply(pool));
   unipool_listener_start(pool);
-  bool monitored = unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE) || unipool_trace_is_on();
-  return monitored ? unipool_monitor_start() : UNIPOOL_OK;
+  return unipool_monitor_start();
 }
 
 static unipool_status start_device(unipool_device **device, int ordinal, unipool_plea *plea) {
@@ -44,7 +43,7 @@ static unipool_status start_device(unipool_device **device, int ordinal, unipool
 static void make_room(const unipool_pool_state *pool, unipool_plea *plea) {
   uint64_t total = pool->device->total;
   uint64_t reserve = unipool_option_bytes(UNIPOOL_OPTION_RESERVE, total);
-  uint64_t size = unipool_max(reserve, unipool_min(UNIPOOL_HEADROOM, total / NEWCOMERS_PART));
+  uint64_t size = unipool_max(reserve, unipool_min(UNIPOOL_ROOM_TO_START, total / NEWCOMERS_PART));
   if (unipool_neighbours_could_help(pool, reserve)) unipool_neighbours_ask(pool, size, plea);
 }
 
@@ -61,13 +60,14 @@ static unipool_status start(int ordinal) {
   UNIPOOL_TRY(unipool_pool_enter(pool, &scope));
   unipool_status status = unipool_backing_open(&pool->backing, device);
   if (!status) status = unipool_apply_options(pool);
-  if (!status) make_room(pool, &plea);
+  if (!status) {
+    make_room(pool, &plea);
+    unipool_backing_test_confinement(&pool->backing);
+    unipool_marker_test(device);
+  }
   if (!status) status = unipool_settings_reserve(pool);
   unipool_scope_leave(&scope);
   UNIPOOL_TRY(status);
-  /* The device is most likely idle now, which shows that a fence can wait with a time limit. */
-  unipool_fence_await(unipool_device_bit(ordinal), unipool_deadline(UNIPOOL_GLANCE),
-                      UNIPOOL_IF_QUIET);
   unipool_pools[ordinal] = pool;
   unipool_peers_note_start();
   return UNIPOOL_OK;
@@ -101,6 +101,7 @@ static unipool_status start_host(unipool_device *device) {
   unipool_scope scope;
   UNIPOOL_TRY(unipool_pool_enter(pool, &scope));
   unipool_status status = unipool_host_open(pool);
+  unipool_marker_test(device);
   unipool_scope_leave(&scope);
   if (!status) status = unipool_monitor_start();
   if (!status) unipool_host_pool = pool;

@@ -3,8 +3,7 @@
 
 #include "lib/core/api/start.h"
 #include "lib/core/base/message.h"
-#include "lib/core/policy/growth.h"
-#include "lib/core/policy/reclaim.h"
+#include "lib/core/policy/release.h"
 #include "lib/core/policy/stats.h"
 
 /* A caller built against another release gets the fields that both know, and zeros after them. */
@@ -27,7 +26,7 @@ unipool_status unipool_get_stats(unipool_stats *out, int ordinal) {
   size_t total = 0;
   bool on_the_host = pool->backing.on_the_host;
   CUresult result = on_the_host ? CUDA_SUCCESS : unipool_cuda.memory_info(&free_bytes, &total);
-  unipool_reclaim_finished(pool, false);
+  unipool_collect(pool, false);
   unipool_stats stats = unipool_stats_gather(pool);
   unipool_scope_leave(&scope);
   UNIPOOL_TRY(unipool_driver_status(result, "reading the device's free memory"));
@@ -53,9 +52,6 @@ unipool_status unipool_reset_peaks(int ordinal) {
   unipool_scope scope;
   UNIPOOL_TRY(unipool_start_and_enter(&pool, ordinal, &scope));
   unipool_counters_reset_peaks(&pool->counters);
-  /* The default pool's peak may be the only sign of one. */
-  if (pool->backing.beside)
-    unipool_growth_look_for_outsider(pool, unipool_backing_totals(&pool->backing));
   unipool_status status = unipool_backing_reset_peaks(&pool->backing);
   unipool_scope_leave(&scope);
   return status;

@@ -5,9 +5,6 @@
 #include "lib/core/base/locks.h"
 #include "lib/core/base/options.h"
 
-/* The kernel oversleeps by about half of this. */
-#define SHORTEST_SLEEP (100 * UNIPOOL_MICROSECOND)
-
 uint64_t unipool_now(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
@@ -16,7 +13,8 @@ uint64_t unipool_now(void) {
 
 uint64_t unipool_deadline(uint64_t longest) {
   uint64_t wait = unipool_max(unipool_option_value(UNIPOOL_OPTION_WAIT), UNIPOOL_SHORTEST_WAIT);
-  return unipool_now() + unipool_min(wait, longest);
+  uint64_t now = unipool_now();
+  return now + unipool_min(unipool_min(wait, longest), UINT64_MAX - now);
 }
 
 void unipool_sleep(uint64_t nanoseconds) {
@@ -32,11 +30,12 @@ bool unipool_pause(uint64_t start, uint64_t deadline) {
   uint64_t now = unipool_now();
   if (now >= deadline) return false;
   uint64_t waited = now - start;
-  if (waited < 2 * SHORTEST_SLEEP) {
+  if (waited < 2 * UNIPOOL_SHORTEST_SLEEP) {
     while (unipool_now() < now + 2 * UNIPOOL_MICROSECOND + waited / 4) {
     }
   } else {
-    unipool_sleep(unipool_min(unipool_max(waited / 256, SHORTEST_SLEEP), deadline - now));
+    uint64_t pause = unipool_max(unipool_min(waited / 256, UNIPOOL_TICK), UNIPOOL_SHORTEST_SLEEP);
+    unipool_sleep(unipool_min(pause, deadline - now));
   }
   return true;
 }

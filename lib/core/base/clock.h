@@ -1,10 +1,13 @@
-/* Time, for waits that all have a deadline. */
+/* Time, and the pauses of a wait. */
 #ifndef UNIPOOL_CORE_BASE_CLOCK_H_
 #define UNIPOOL_CORE_BASE_CLOCK_H_
 
 #include <stdbool.h>
 
 #include "lib/core/base/tuning.h"
+
+/* The kernel oversleeps by about half of this. */
+#define UNIPOOL_SHORTEST_SLEEP (100 * UNIPOOL_MICROSECOND)
 
 /* Monotonic nanoseconds. */
 uint64_t unipool_now(void);

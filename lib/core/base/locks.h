@@ -14,6 +14,7 @@ typedef enum unipool_rank {
   UNIPOOL_RANK_POOL_START,
   UNIPOOL_RANK_SUPPLY, /* one trip to the driver at a time; a free only ever tries it */
   UNIPOOL_RANK_DEVICE_START,
+  UNIPOOL_RANK_MARKERS,
   /* A free or a hit can need those below, so nothing calls the driver or waits under them. */
   UNIPOOL_RANK_BINDING,
   UNIPOOL_RANK_CAPTURES,

@@ -33,13 +33,13 @@ static const char *parse(int option, const char *typed, char *text, uint64_t *va
   if (!length) length = strlen(typed = table[option].fallback);
   snprintf(text, UNIPOOL_OPTION_CAPACITY, "%.*s", (int)length, typed);
   if (length >= UNIPOOL_OPTION_CAPACITY) return "it is too long";
+  bool is_auto = !strcmp(table[option].fallback, "auto") && !strcasecmp(text, "auto");
+  *value = UNIPOOL_AUTO;
   switch (table[option].kind) {
     case UNIPOOL_SIZE:
-      *value = UNIPOOL_AUTO;
-      if (!strcmp(table[option].fallback, "auto") && !strcasecmp(text, "auto")) return NULL;
-      return unipool_parse_size(text, value);
+      return is_auto ? NULL : unipool_parse_size(text, value);
     case UNIPOOL_DURATION:
-      return unipool_parse_duration(text, value);
+      return is_auto ? NULL : unipool_parse_duration(text, value);
     case UNIPOOL_FLAG:
       return unipool_parse_flag(text, value);
     case UNIPOOL_CHOICE:

@@ -14,7 +14,7 @@
   X(CACHE, "cache", SIZE, "auto", "")                                            \
   X(SPILL, "spill", SIZE, "off", "")                                             \
   X(IDLE_RELEASE, "idle_release", DURATION, "off", "")                           \
-  X(WAIT, "wait", DURATION, "30s", "")                                           \
+  X(WAIT, "wait", DURATION, "auto", "")                                          \
   X(POOL, "pool", CHOICE, "auto", "default, private, exportable, managed, auto") \
   X(HOST_LIMIT, "host_limit", SIZE, "off", "")                                   \
   X(POISON, "poison", FLAG, "off", "")                                           \

@@ -20,8 +20,6 @@ typedef struct roll {
 
 static roll owners = {1, {"c"}};
 static roll outsiders;
-static atomic_bool none_expected;
-static atomic_bool some_expected;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static int find(const roll *in, const char *name) {
@@ -71,14 +69,6 @@ const char *unipool_owner_name(unipool_owner owner) { return owners.names[owner]
 void unipool_adapter_name_outsider(const char *name) { enrol(&outsiders, name, MAX_OUTSIDERS); }
 
 bool unipool_outsiders_named(void) { return outsiders.count > 0; }
-
-void unipool_adapter_expect_no_outsiders(void) { none_expected = true; }
-
-void unipool_outsiders_expect(void) { some_expected = true; }
-
-bool unipool_outsiders_expected(void) {
-  return !none_expected || some_expected || unipool_outsiders_named();
-}
 
 unipool_label unipool_outsiders(void) {
   unipool_label label;

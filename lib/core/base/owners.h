@@ -20,9 +20,4 @@ unipool_label unipool_outsiders(void);
 
 bool unipool_outsiders_named(void);
 
-void unipool_outsiders_expect(void);
-
-/* One is named or expected, or nobody has said that there are none. */
-bool unipool_outsiders_expected(void);
-
 #endif /* UNIPOOL_CORE_OWNERS_H_ */

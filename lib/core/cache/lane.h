@@ -42,8 +42,6 @@ static inline uint64_t unipool_lane_key(uint64_t stream_key, unipool_owner owner
   return stream_key ^ (uint64_t)owner << 56;
 }
 
-static inline uint64_t unipool_stream_in_key(uint64_t key) { return key % unipool_lane_key(0, 1); }
-
 /* A spin lock: it is held for a few instructions, and a mutex costs twice the atomic operations. */
 static inline void unipool_lane_lock(unipool_lane *lane) {
   unipool_rank_enter(UNIPOOL_RANK_LANE);

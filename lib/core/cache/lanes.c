@@ -40,9 +40,10 @@ void unipool_lanes_empty_bins(unipool_lanes *lanes, unipool_lane *lane) {
   }
 }
 
-void unipool_lanes_empty_all_bins(unipool_lanes *lanes) {
+void unipool_lanes_empty_bins_over(unipool_lanes *lanes, uint64_t bytes) {
   for (int index = 0, count = lanes->in_use; index < count; index++) {
-    unipool_lanes_empty_bins(lanes, &lanes->all[index]);
+    unipool_lane *lane = &lanes->all[index];
+    if (UNIPOOL_PEEK(lane->binned) > bytes) unipool_lanes_empty_bins(lanes, lane);
   }
 }
 
@@ -84,8 +85,8 @@ static unipool_lane *choose(unipool_lanes *lanes) {
 
 /* What the lane's last stream left there becomes orphans, as will its blocks that are still live.
  */
-static void vacate(unipool_lanes *lanes, unipool_lane *lane, uint64_t next_key) {
-  uint32_t epoch = unipool_heap_disown(lanes->heap, &lane->shelf, unipool_stream_in_key(next_key));
+static void vacate(unipool_lanes *lanes, unipool_lane *lane) {
+  uint32_t epoch = unipool_heap_disown(lanes->heap, &lane->shelf);
   unipool_lane_lock(lane);
   lane->key = 0;
   lane->bequeathed = false;
@@ -102,7 +103,7 @@ unipool_lane *unipool_lanes_bind(unipool_lanes *lanes, uint64_t key, uint64_t st
   lane = unipool_lanes_find(lanes, key);
   if (!lock_if_bound(lane, key, stream_id, permanent)) {
     if (!lane) lane = choose(lanes);
-    vacate(lanes, lane, key);
+    vacate(lanes, lane);
     unipool_lane_lock(lane);
     lane->key = key;
     lane->stream_id = stream_id;

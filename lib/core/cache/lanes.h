@@ -41,7 +41,9 @@ void unipool_lane_end_stream(unipool_lane *lane, uint64_t key, uint64_t stream_i
 
 /* Moves binned blocks to the lane's shelf, where they merge. */
 void unipool_lanes_empty_bins(unipool_lanes *lanes, unipool_lane *lane);
-void unipool_lanes_empty_all_bins(unipool_lanes *lanes);
+
+/* The same for each lane that has more than `bytes` in them. */
+void unipool_lanes_empty_bins_over(unipool_lanes *lanes, uint64_t bytes);
 
 typedef struct unipool_lane_totals {
   uint64_t binned;

@@ -4,18 +4,28 @@
 
 #include "lib/core/cuda/scope.h"
 
+/* marker.c. */
+typedef struct unipool_markers {
+  pthread_mutex_t lock;
+  _Atomic uint64_t passed; /* the latest stamp that has */
+  uint64_t latest;         /* that was set */
+  uint64_t unanswered;     /* how many have been set since one passed */
+  uint64_t *stamps;        /* by texture number */
+  size_t capacity;
+} unipool_markers;
+
 typedef struct unipool_context {
   struct unipool_context *next; /* the device's other contexts follow its primary one */
   CUcontext handle;
   int device;
   uint32_t serial;     /* 0 for a primary context */
   _Atomic uint64_t id; /* the driver's, which a reset changes; 0 before CUDA 12.0 */
-  /* A tiny plain allocation. Fences make textures of it, and it dies with the context. */
+  /* A tiny plain allocation. Markers make textures of it, and it dies with the context. */
   _Atomic CUdeviceptr anchor;
   _Atomic uint64_t anchor_id;
-  bool part_of_primary; /* a green context, whose work the primary one's fence covers */
+  bool part_of_primary; /* a green context, whose work the primary one's markers cover */
   atomic_bool died;     /* never set for a primary context, which a reset brings back */
-  atomic_uint markers_out;
+  unipool_markers markers;
 } unipool_context;
 
 /* Fills in the id and the anchor. The context is current. */

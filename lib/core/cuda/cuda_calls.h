@@ -46,6 +46,8 @@
   X(fill, cuMemsetD8Async, (CUdeviceptr, unsigned char, size_t, CUstream))                \
   X(pointer_attribute, cuPointerGetAttribute, (void *, CUpointer_attribute, CUdeviceptr)) \
   X(stream_create, cuStreamCreate, (CUstream *, unsigned))                                \
+  X(stream_destroy, cuStreamDestroy_v2, (CUstream))                                       \
+  X(host_function, cuLaunchHostFunc, (CUstream, CUhostFn, void *))                        \
   X(stream_context, cuStreamGetCtx, (CUstream, CUcontext *))                              \
   X(stream_query, cuStreamQuery, (CUstream))                                              \
   X(stream_sync, cuStreamSynchronize, (CUstream))                                         \

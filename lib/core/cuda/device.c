@@ -30,6 +30,7 @@ static CUresult describe(unipool_device *device, int ordinal) {
     result = unipool_cuda.device_attribute(&integrated, CU_DEVICE_ATTRIBUTE_INTEGRATED, ordinal);
   if (!result && !device->primary.handle)
     result = unipool_cuda.context_retain(&device->primary.handle, ordinal);
+  pthread_mutex_init(&device->primary.markers.lock, NULL);
   device->ordinal = device->primary.device = ordinal;
   device->total = total;
   device->integrated = integrated;
@@ -40,18 +41,28 @@ static CUresult describe(unipool_device *device, int ordinal) {
 static CUresult forget_what_was_reset(unipool_device *device) {
   CUcontext handle;
   device->own_stream = NULL;
+  for (int index = 0; index < UNIPOOL_PRIVATE_STREAMS; index++)
+    device->private_streams[index] = NULL;
   device->primary.anchor = 0;
   return unipool_cuda.context_retain(&handle, device->ordinal);
 }
 
-/* Creates what lives and dies with the context. */
+static CUresult add_stream(_Atomic(CUstream) *place) {
+  CUstream stream = *place;
+  CUresult result =
+      stream ? CUDA_SUCCESS : unipool_cuda.stream_create(&stream, CU_STREAM_NON_BLOCKING);
+  if (!result) *place = stream;
+  return result;
+}
+
+/* Creates what lives and dies with the context. Later on, a new stream can wait for busy ones. */
 static CUresult furnish(unipool_device *device) {
   unipool_scope scope;
   CUresult result = unipool_scope_enter(&scope, device->primary.handle);
   if (result) return result;
-  CUstream stream = device->own_stream;
-  if (!stream) result = unipool_cuda.stream_create(&stream, CU_STREAM_NON_BLOCKING);
-  if (!result) device->own_stream = stream;
+  result = add_stream(&device->own_stream);
+  for (int index = 0; index < UNIPOOL_PRIVATE_STREAMS && !result; index++)
+    result = add_stream(&device->private_streams[index]);
   if (!result) result = unipool_context_anchor(&device->primary);
   unipool_scope_leave(&scope);
   return result;
@@ -84,6 +95,12 @@ unipool_status unipool_device_enter(int ordinal, unipool_scope *scope) {
                                "making the device current");
 }
 
+bool unipool_device_has_one_context(const unipool_device *device) {
+  const unipool_context *other = device->others;
+  while (other && (other->part_of_primary || other->died)) other = other->next;
+  return !other;
+}
+
 CUresult unipool_device_of(CUcontext handle, int *ordinal) {
   for (*ordinal = 0; *ordinal < unipool_cuda.devices; ++*ordinal) {
     if (started[*ordinal] && devices[*ordinal].primary.handle == handle) return CUDA_SUCCESS;
@@ -109,6 +126,7 @@ static unipool_context *find_other(const unipool_device *device, CUcontext handl
 static unipool_status add_other(unipool_device *device, CUcontext handle, unipool_context **added) {
   unipool_context *context = calloc(1, sizeof *context);
   if (!context) return unipool_fail_host_memory();
+  pthread_mutex_init(&context->markers.lock, NULL);
   context->handle = handle;
   context->device = device->ordinal;
   CUcontext owner = NULL;

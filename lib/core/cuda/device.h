@@ -1,8 +1,9 @@
-/* A device's contexts and our own stream on it, set up on first use and never torn down. */
+/* A device's contexts and our own streams on it, set up on first use and never torn down. */
 #ifndef UNIPOOL_CORE_CUDA_DEVICE_H_
 #define UNIPOOL_CORE_CUDA_DEVICE_H_
 
 #include "lib/core/adapter.h"
+#include "lib/core/base/tuning.h"
 #include "lib/core/cuda/context.h"
 
 typedef struct unipool_device {
@@ -11,8 +12,10 @@ typedef struct unipool_device {
   int ordinal;
   bool integrated;
   uint64_t total;
-  /* Carries all our calls to the driver's pool. On a user's stream they could break a capture. */
+  /* These carry all our calls to the driver's pool, and run no work. On a user's stream the calls
+   * could break a capture. What is freed on the first is free for anyone. */
   _Atomic(CUstream) own_stream;
+  _Atomic(CUstream) private_streams[UNIPOOL_PRIVATE_STREAMS];
 } unipool_device;
 
 static inline uint64_t unipool_device_bit(int ordinal) { return UINT64_C(1) << ordinal; }
@@ -28,6 +31,9 @@ unipool_status unipool_device_enter(int ordinal, unipool_scope *scope);
 
 /* A bit for each. */
 uint64_t unipool_devices_in_use(void);
+
+/* Whether all work on the device that we know of is its primary context's. */
+bool unipool_device_has_one_context(const unipool_device *device);
 
 /* The device of a context that is alive. */
 CUresult unipool_device_of(CUcontext handle, int *ordinal);

@@ -105,15 +105,11 @@ unipool_status unipool_driver_status(CUresult result, const char *doing) {
 
 bool unipool_adapter_driver_present(void) { return dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL) != NULL; }
 
-bool unipool_driver_was_started(CUcontext *current) {
+bool unipool_adapter_context_exists(void) {
   void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_NOLOAD);
   void *address = library ? dlsym(library, "cuCtxGetCurrent") : NULL;
   CUresult (*context_current)(CUcontext *);
   memcpy(&context_current, &address, sizeof address);
-  return context_current && !context_current(current);
-}
-
-bool unipool_adapter_context_exists(void) {
   CUcontext current = NULL;
-  return unipool_driver_was_started(&current) && current;
+  return context_current && !context_current(&current) && current;
 }

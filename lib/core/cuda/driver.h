@@ -25,9 +25,6 @@ extern _Atomic _Bool unipool_forked;
 
 unipool_status unipool_driver_start(void);
 
-/* Whether anyone has started it, and then the thread's context. Does not load or start it. */
-bool unipool_driver_was_started(CUcontext *current);
-
 /* Turns a driver result into a status, with a message that says what was being done. */
 unipool_status unipool_driver_status(CUresult result, const char *doing);
 

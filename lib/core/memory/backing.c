@@ -1,6 +1,7 @@
 #include "lib/core/memory/backing.h"
 
-#include "lib/core/base/clock.h"
+#include <sched.h>
+
 #include "lib/core/base/message.h"
 
 uint64_t unipool_pool_counter(CUmemoryPool pool, CUmemPool_attribute which, uint64_t otherwise) {
@@ -76,52 +77,38 @@ uint64_t unipool_backing_room(const unipool_backing *backing) {
   return unipool_cuda.memory_info(&free_bytes, &total) ? backing->device->total : free_bytes;
 }
 
-/* Our stream is busy only if the driver has put it behind the free of another of the pool's users.
- */
-static CUresult await_own_stream(const unipool_backing *backing, uint64_t longest) {
-  CUresult result = unipool_cuda.stream_query(backing->device->own_stream);
-  if (result != CUDA_ERROR_NOT_READY) return result;
-  uint64_t start = unipool_now();
-  uint64_t deadline = unipool_deadline(longest);
-  while (result == CUDA_ERROR_NOT_READY && unipool_pause(start, deadline)) {
-    result = unipool_cuda.stream_query(backing->device->own_stream);
-  }
+CUresult unipool_backing_allow_reuse(const unipool_backing *backing, unipool_reuse reuse) {
+  CUmemoryPool pool = backing->pool;
+  int finished = reuse != UNIPOOL_NO_REUSE;
+  int any = reuse == UNIPOOL_ANY_REUSE;
+  CUresult result =
+      unipool_cuda.pool_set(pool, CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC, &finished);
+  if (!result)
+    result =
+        unipool_cuda.pool_set(pool, CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES, &finished);
+  if (!result)
+    result = unipool_cuda.pool_set(pool, CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, &any);
   return result;
-}
-
-static CUresult pool_alloc(const unipool_backing *backing, CUdeviceptr *address, size_t size) {
-  return unipool_cuda.pool_alloc(address, size, backing->pool, backing->device->own_stream);
-}
-
-static CUresult pool_free(const unipool_backing *backing, CUdeviceptr address) {
-  return unipool_cuda.pool_free(address, backing->device->own_stream);
 }
 
 /* For memory that has no record to be kept in, so a second try is all that can save it. */
-static void discard(const unipool_backing *backing, CUdeviceptr address) {
-  if (pool_free(backing, address)) pool_free(backing, address);
+static void discard(CUdeviceptr address, CUstream stream) {
+  if (unipool_cuda.pool_free(address, stream)) unipool_cuda.pool_free(address, stream);
 }
 
-/* A chunk of long-lived small blocks would keep two granules from being trimmed if it lay across
- * them. Padding pushes it to the start of one. */
-static CUresult align(const unipool_backing *backing, CUdeviceptr *address, size_t size) {
-  size_t offset = *address % UNIPOOL_GRANULE;
-  CUdeviceptr padding = 0;
-  if (!offset || pool_free(backing, *address)) return CUDA_SUCCESS;
-  bool padded = !pool_alloc(backing, &padding, UNIPOOL_GRANULE - offset);
-  CUresult result = pool_alloc(backing, address, size);
-  if (padded) discard(backing, padding);
-  return result;
-}
-
+/* The policies are set each time, since another of the pool's users may have changed them. A query
+ * shows that the memory is ready, and unlike a synchronization it releases nothing. */
 static CUresult take_from_pool(const unipool_backing *backing, CUdeviceptr *address, size_t size,
-                               bool aligned) {
-  CUresult result = pool_alloc(backing, address, size);
-  if (!result && aligned) result = align(backing, address, size);
+                               CUstream stream) {
+  bool confining = backing->confining;
+  CUresult result =
+      unipool_backing_allow_reuse(backing, confining ? UNIPOOL_NO_REUSE : UNIPOOL_FINISHED_REUSE);
+  if (!result) result = unipool_cuda.pool_alloc(address, size, backing->pool, stream);
+  if (!confining) unipool_backing_allow_reuse(backing, UNIPOOL_ANY_REUSE);
   if (result) return result;
-  result = await_own_stream(backing, UINT64_MAX);
-  if (result) discard(backing, *address);
-  return result == CUDA_ERROR_NOT_READY ? CUDA_ERROR_OUT_OF_MEMORY : result;
+  while ((result = unipool_cuda.stream_query(stream)) == CUDA_ERROR_NOT_READY) sched_yield();
+  if (result) discard(*address, stream);
+  return result;
 }
 
 /* By itself the driver moves idle memory between pools only on a card that is full. */
@@ -140,13 +127,14 @@ static CUresult pin(unipool_backing *backing, unipool_chunk *chunk) {
                                             CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
   if (result) return result;
   chunk->kind = UNIPOOL_FROM_HOST;
+  if (chunk->tier == UNIPOOL_WHOLE) chunk->tier = UNIPOOL_SHARED;
   chunk->address = (uintptr_t)on_host;
   backing->plain += chunk->size;
   unipool_backing_note_peaks(backing);
   return CUDA_SUCCESS;
 }
 
-CUresult unipool_backing_take(unipool_backing *backing, unipool_chunk *chunk) {
+CUresult unipool_backing_take(unipool_backing *backing, unipool_chunk *chunk, CUstream stream) {
   CUdeviceptr address = 0;
   /* Then each large block starts on a page, as direct I/O needs. */
   if (backing->on_the_host && chunk->tier != UNIPOOL_SINGLE)
@@ -155,8 +143,7 @@ CUresult unipool_backing_take(unipool_backing *backing, unipool_chunk *chunk) {
   if (chunk->kind == UNIPOOL_FROM_HOST) return pin(backing, chunk);
   if (chunk->kind == UNIPOOL_FROM_POOL) {
     draw_on_default_pool(backing, chunk->size);
-    result = take_from_pool(backing, &address, chunk->size,
-                            chunk->tier < UNIPOOL_LARGE && chunk->size % UNIPOOL_GRANULE == 0);
+    result = take_from_pool(backing, &address, chunk->size, stream);
   } else if (chunk->kind == UNIPOOL_FROM_PLAIN) {
     result = unipool_cuda.plain_alloc(&address, chunk->size);
   } else {
@@ -175,14 +162,16 @@ CUresult unipool_backing_take(unipool_backing *backing, unipool_chunk *chunk) {
   return CUDA_SUCCESS;
 }
 
-CUresult unipool_backing_give(unipool_backing *backing, const unipool_chunk *chunk) {
+CUresult unipool_backing_give(unipool_backing *backing, const unipool_chunk *chunk,
+                              CUstream stream) {
   if (chunk->kind == UNIPOOL_SPILLED) {
     chunk->give_back(chunk->lent);
     backing->spilled -= chunk->size;
     return CUDA_SUCCESS;
   }
   bool on_host = chunk->kind == UNIPOOL_FROM_HOST;
-  CUresult result = chunk->kind == UNIPOOL_FROM_POOL ? pool_free(backing, chunk->address)
+  CUresult result = chunk->kind == UNIPOOL_FROM_POOL
+                        ? unipool_cuda.pool_free(chunk->address, stream)
                     : on_host ? unipool_cuda.host_free((void *)chunk->address)
                               : unipool_cuda.plain_free(chunk->address);
   if (!result) *(on_host ? &backing->plain : &backing->on_card) -= chunk->size;
@@ -190,8 +179,7 @@ CUresult unipool_backing_give(unipool_backing *backing, const unipool_chunk *chu
 }
 
 CUresult unipool_backing_settle(const unipool_backing *backing) {
-  CUresult result = await_own_stream(backing, UNIPOOL_SHORTEST_WAIT);
-  return result ? result : unipool_cuda.stream_sync(backing->device->own_stream);
+  return unipool_cuda.stream_sync(backing->device->own_stream);
 }
 
 unipool_status unipool_backing_trim(const unipool_backing *backing, uint64_t keep) {
@@ -205,19 +193,14 @@ unipool_status unipool_backing_trim(const unipool_backing *backing, uint64_t kee
 void unipool_backing_trim_beside(const unipool_backing *backing) {
   unipool_totals beside = totals_of(backing->beside, 0);
   size_t idle = (beside.reserved - beside.used) / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
-  CUdeviceptr address = 0;
-  if (!idle ||
-      unipool_cuda.pool_alloc(&address, idle, backing->beside, backing->device->own_stream))
-    return;
-  discard(backing, address);
-  unipool_backing_settle(backing);
-  unipool_cuda.pool_trim(backing->beside, 0);
+  unipool_backing other = {.device = backing->device, .pool = backing->beside};
+  if (idle && !unipool_backing_reserve(&other, idle)) unipool_cuda.pool_trim(backing->beside, 0);
 }
 
-CUresult unipool_backing_reserve(unipool_backing *backing, uint64_t bytes) {
+CUresult unipool_backing_reserve(const unipool_backing *backing, uint64_t bytes) {
   CUdeviceptr address = 0;
-  CUresult result = pool_alloc(backing, &address, bytes);
-  if (!result) discard(backing, address);
+  CUresult result = take_from_pool(backing, &address, bytes, backing->device->own_stream);
+  if (!result) discard(address, backing->device->own_stream);
   unipool_backing_settle(backing);
   return result;
 }

@@ -6,11 +6,21 @@
 #include "lib/core/cuda/device.h"
 #include "lib/core/memory/blocks.h"
 
+/* What one private stream holds: confinement.c. */
+typedef struct unipool_confined {
+  const struct unipool_shelf *home; /* NULL while the stream is not in use */
+  uint32_t epoch;
+  uint64_t since;    /* a stamp */
+  uint64_t freed_at; /* the latest stamp of its memory */
+  uint64_t bytes;    /* it has at least so many */
+} unipool_confined;
+
 typedef struct unipool_backing {
   const unipool_device *device;
   unipool_memory_kind kind;
   bool managed;
   bool exportable;
+  bool confines;    /* the driver has been seen to */
   bool on_the_host; /* then the RAM is what "card" means below */
   uint64_t total;
   CUmemoryPool pool;
@@ -23,6 +33,8 @@ typedef struct unipool_backing {
   _Atomic uint64_t plain; /* that its users took themselves; part of the totals */
   _Atomic uint64_t joint_reserved_peak;
   _Atomic uint64_t joint_used_peak;
+  atomic_int confining; /* how many private streams are in use */
+  unipool_confined confined[UNIPOOL_PRIVATE_STREAMS];
 } unipool_backing;
 
 typedef struct unipool_totals {
@@ -49,26 +61,37 @@ void unipool_backing_note_peaks(unipool_backing *backing);
 unipool_totals unipool_backing_peaks(const unipool_backing *backing);
 unipool_status unipool_backing_reset_peaks(unipool_backing *backing);
 
-/* What the card has free, outside the pool. It takes tens of microseconds. */
+/* What the card has free, outside the pool. It takes some microseconds. */
 uint64_t unipool_backing_room(const unipool_backing *backing);
 
-/* Fills in the address of a chunk of the given size, kind and tier. It is ready on every stream. */
-CUresult unipool_backing_take(unipool_backing *backing, unipool_chunk *chunk);
+/* How the driver may pass freed memory from one stream to another before a synchronization. Others
+ * may share the pool, so it has all its policies except while we need them off. */
+typedef enum unipool_reuse {
+  UNIPOOL_NO_REUSE,
+  UNIPOOL_FINISHED_REUSE, /* none that makes a stream wait */
+  UNIPOOL_ANY_REUSE
+} unipool_reuse;
+CUresult unipool_backing_allow_reuse(const unipool_backing *backing, unipool_reuse reuse);
 
-/* No work may use the chunk any more. On failure the caller still has it. */
-CUresult unipool_backing_give(unipool_backing *backing, const unipool_chunk *chunk);
+/* Fills in the address of a chunk of the given size and kind. `stream` is one of the device's own.
+ */
+CUresult unipool_backing_take(unipool_backing *backing, unipool_chunk *chunk, CUstream stream);
 
-/* Waits for our own stream. Until then the driver neither trims what was given nor lends it to
- * plain allocations. */
+/* It waits for the device unless the chunk is a pool's or spilled. On failure the caller still has
+ * it. */
+CUresult unipool_backing_give(unipool_backing *backing, const unipool_chunk *chunk,
+                              CUstream stream);
+
+/* Releases what was given on our first stream. Until then nobody else can have it. */
 CUresult unipool_backing_settle(const unipool_backing *backing);
 
 unipool_status unipool_backing_trim(const unipool_backing *backing, uint64_t keep);
 
 /* The driver trims what another user of the default pool has freed only once that user has
- * synchronized, or once the memory has passed through our stream. Call it right after a fence. */
+ * synchronized, or once the memory has passed through our stream. Call it right after a wait. */
 void unipool_backing_trim_beside(const unipool_backing *backing);
 
 /* Has the pool reserve `bytes` more than are in use, and leaves them idle there. */
-CUresult unipool_backing_reserve(unipool_backing *backing, uint64_t bytes);
+CUresult unipool_backing_reserve(const unipool_backing *backing, uint64_t bytes);
 
 #endif /* UNIPOOL_CORE_MEMORY_BACKING_H_ */

@@ -32,11 +32,11 @@ typedef enum unipool_memory_kind {
   UNIPOOL_FROM_ITS_USER /* plain memory that is only counted */
 } unipool_memory_kind;
 
-/* Each size of block has chunks of its own, so that a small survivor strands no large one. */
+/* How a chunk is used. Small blocks have chunks of their own, as on the frameworks' allocators. */
 typedef enum unipool_tier {
   UNIPOOL_SMALL,
-  UNIPOOL_MEDIUM,
-  UNIPOOL_LARGE,
+  UNIPOOL_SHARED, /* by larger blocks: medium ones, or any if the driver cannot place them */
+  UNIPOOL_WHOLE,  /* by one large block at a time, of just its size */
   UNIPOOL_SINGLE, /* a chunk that holds one block and is never reused */
   UNIPOOL_TIERS
 } unipool_tier;
@@ -49,12 +49,10 @@ typedef struct unipool_chunk {
   uintptr_t address;
   size_t size;
   unipool_memory_kind kind;
-  unipool_tier tier;
-  size_t taken;          /* its bytes that are off the shelves */
-  size_t busiest;        /* the most of those since idle_chunks.c last looked */
+  _Atomic(unipool_tier) tier;
   _Atomic size_t vacant; /* its bytes on any shelf but a graph's */
-  uint32_t users;        /* its blocks that are off the shelves, unless it is for small ones */
-  const struct unipool_shelf *tenant; /* the home of the first of them */
+  /* It was in use during a capture, so a graph may go on reading what is freed in it. */
+  atomic_bool in_a_capture;
   /* The driver never gives the card back what another process was sent, so we keep it for reuse. */
   atomic_bool exported;
   struct unipool_block *lent; /* by the host pool, if it is spilled */
@@ -68,7 +66,10 @@ typedef struct unipool_block {
   _Atomic(struct unipool_block *) same_bucket;
   size_t size;
   _Atomic size_t requested;
-  struct unipool_lane *lane; /* counts it */
+  union {
+    struct unipool_lane *lane; /* counts it */
+    uint64_t freed_at;         /* a stamp, once it is behind events or on a shelf */
+  };
   union {
     struct {
       struct unipool_block *next;                 /* in a bin, or among the pending */

@@ -1,13 +1,39 @@
 #include "lib/core/memory/choice.h"
 
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "lib/core/base/message.h"
 #include "lib/core/base/options.h"
 #include "lib/core/base/owners.h"
 #include "lib/core/base/tuning.h"
 
-static CUmemPoolProps describe_pool(const unipool_backing *backing, bool exportable) {
+/* The program is left as many again. */
+bool unipool_has_addresses_for_pools(uint64_t bytes) {
+  struct rlimit limit;
+  if (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur == RLIM_INFINITY) return true;
+  void *trial =
+      mmap(NULL, 4 * bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return trial != MAP_FAILED && !munmap(trial, 4 * bytes);
+}
+
+/* The default pool takes its share too. 0 if there are too few addresses even for one card. */
+static size_t largest_pool(uint64_t total) {
+  size_t cards = UNIPOOL_CARDS_OF_ADDRESSES;
+  while (cards && !unipool_has_addresses_for_pools((cards + 1) * total)) cards /= 2;
+  return unipool_round_up(cards * total, UNIPOOL_GRANULE);
+}
+
+CUresult unipool_device_has_pools(int ordinal, uint64_t total, int *has_pools) {
+  *has_pools = 0;
+  return largest_pool(total) ? unipool_cuda.device_attribute(
+                                   has_pools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, ordinal)
+                             : CUDA_SUCCESS;
+}
+
+/* The driver gives a pool addresses for twice its `size`. */
+static CUmemPoolProps describe_pool(const unipool_backing *backing, bool exportable, size_t size) {
   CUmemPoolProps props;
   memset(&props, 0, sizeof props);
   props.allocType =
@@ -15,18 +41,19 @@ static CUmemPoolProps describe_pool(const unipool_backing *backing, bool exporta
   props.location =
       (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = backing->device->ordinal};
   if (exportable) props.handleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  if (!backing->managed && unipool_cuda.version >= 12020)
+    memcpy(UNIPOOL_POOL_MAX_SIZE(props), &size, sizeof size);
   return props;
 }
 
 static CUresult create_pool(unipool_backing *backing, unipool_pool_choice choice) {
   const unipool_device *device = backing->device;
   backing->exportable = choice == UNIPOOL_POOL_EXPORTABLE;
-  CUmemPoolProps props = describe_pool(backing, backing->exportable);
   size_t cap =
       unipool_round_up(unipool_option_bytes(UNIPOOL_OPTION_LIMIT, device->total), UNIPOOL_GRANULE);
-  if (!backing->managed && unipool_cuda.version >= 12020) {
-    memcpy(UNIPOOL_POOL_MAX_SIZE(props), &cap, sizeof cap);
-  } else if (cap && !backing->managed) {
+  CUmemPoolProps props =
+      describe_pool(backing, backing->exportable, cap ? cap : largest_pool(device->total));
+  if (cap && !backing->managed && unipool_cuda.version < 12020) {
     unipool_warn(
         "a driver before CUDA 12.2 cannot cap a pool; the limit binds only unipool's callers");
   }
@@ -60,11 +87,11 @@ static bool gives_memory_back(CUmemoryPool pool, CUstream stream) {
  * that is not routed could then not allocate in a capture. */
 static CUresult choose_pool(unipool_backing *backing) {
   int ordinal = backing->device->ordinal;
+  CUmemPoolProps props = describe_pool(backing, true, largest_pool(backing->total));
   CUmemoryPool default_pool;
   CUresult result = unipool_cuda.default_pool(&default_pool, ordinal);
   if (result) return result;
   if (!backing->pool && exports_expected && !has_users(default_pool)) {
-    CUmemPoolProps props = describe_pool(backing, true);
     CUmemoryPool created;
     result = unipool_cuda.pool_create(&created, &props);
     if (!result && gives_memory_back(created, backing->device->own_stream)) {
@@ -82,24 +109,37 @@ static CUresult choose_pool(unipool_backing *backing) {
   return CUDA_SUCCESS;
 }
 
-static CUresult allow_reuse(CUmemoryPool pool) {
-  static const CUmemPool_attribute flags[] = {CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES,
-                                              CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC,
-                                              CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES};
-  int on = 1;
-  CUresult result = CUDA_SUCCESS;
-  for (size_t i = 0; i < sizeof flags / sizeof *flags && !result; i++) {
-    result = unipool_cuda.pool_set(pool, flags[i], &on);
+static bool keeps_to_its_stream(const unipool_backing *trial) {
+  CUstream streams[] = {trial->device->private_streams[0], trial->device->own_stream};
+  CUdeviceptr addresses[2] = {0, 0};
+  bool ran = !unipool_backing_allow_reuse(trial, UNIPOOL_NO_REUSE);
+  for (int index = 0; index < 2 && ran; index++) {
+    ran = !unipool_cuda.pool_alloc(&addresses[index], 1, trial->pool, streams[index]);
+    /* A second try is all that can save the memory. */
+    if (ran && unipool_cuda.pool_free(addresses[index], streams[index]))
+      unipool_cuda.pool_free(addresses[index], streams[index]);
+    ran = ran && !unipool_backing_trim(trial, 0) &&
+          unipool_pool_counter(trial->pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 1);
   }
-  return result;
+  unipool_cuda.stream_sync(streams[0]);
+  return ran && addresses[0] != addresses[1];
+}
+
+void unipool_backing_test_confinement(unipool_backing *backing) {
+  if (!backing->pool || backing->managed) return;
+  unipool_backing trial = {.device = backing->device};
+  CUmemPoolProps props = describe_pool(&trial, false, UNIPOOL_GRANULE);
+  if (unipool_cuda.pool_create(&trial.pool, &props)) return;
+  backing->confines = keeps_to_its_stream(&trial);
+  unipool_backing_trim(&trial, 0);
+  unipool_cuda.pool_destroy(trial.pool);
 }
 
 unipool_status unipool_backing_open(unipool_backing *backing, const unipool_device *device) {
   int has_pools = 0;
-  UNIPOOL_TRY(unipool_driver_status(
-      unipool_cuda.device_attribute(&has_pools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
-                                    device->ordinal),
-      "asking whether the device has pools"));
+  UNIPOOL_TRY(
+      unipool_driver_status(unipool_device_has_pools(device->ordinal, device->total, &has_pools),
+                            "asking whether the device has pools"));
   unipool_options_fix_pool();
   unipool_pool_choice choice = (unipool_pool_choice)unipool_option_value(UNIPOOL_OPTION_POOL);
   backing->device = device;
@@ -118,13 +158,14 @@ unipool_status unipool_backing_open(unipool_backing *backing, const unipool_devi
   } else {
     result = create_pool(backing, choice);
   }
-  if (!result && backing->pool) result = allow_reuse(backing->pool);
   UNIPOOL_TRY(unipool_driver_status(result, "setting up the pool"));
 
   if (backing->kind == UNIPOOL_FROM_PLAIN) {
     unipool_warn(
-        "device %d has no memory pools, so unipool caches plain allocations on it; libraries that "
-        "need a pool cannot share them",
+        "%s for device %d, so unipool caches plain allocations on it; libraries that need a pool "
+        "cannot share them",
+        largest_pool(device->total) ? "the driver has no memory pools"
+                                    : "`ulimit -v` leaves too few addresses for memory pools",
         device->ordinal);
   } else if (choice != UNIPOOL_POOL_DEFAULT && choice != UNIPOOL_POOL_AUTO) {
     unipool_warn(

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "lib/core/cuda/marker.h"
+
 enum { RECORDS_AT_A_TIME = 128 };
 
 _Static_assert(sizeof(unipool_block) == 128, "a record fills one pair of cache lines");
@@ -36,6 +38,7 @@ static unipool_block *new_record(unipool_heap *heap, unipool_chunk *chunk, uintp
   UNIPOOL_POKE(record->tag, address);
   record->size = size;
   record->chunk = chunk;
+  record->freed_at = 0;
   record->before = record->after = NULL;
   return record;
 }
@@ -48,7 +51,7 @@ static inline void count_idle(unipool_heap *heap, const unipool_block *block, ui
   size_t before = UNIPOOL_PEEK(chunk->vacant);
   size_t after = before + sign * block->size;
   UNIPOOL_POKE(chunk->vacant, after);
-  if (unipool_max(before, after) == chunk->size && !UNIPOOL_PEEK(chunk->exported))
+  if (unipool_max(before, after) == chunk->size && !unipool_chunk_is_kept(chunk))
     UNIPOOL_BUMP(heap->releasable, sign * chunk->size);
 }
 
@@ -60,6 +63,7 @@ static void unshelve(unipool_heap *heap, unipool_block *block) {
 static void absorb_next(unipool_heap *heap, unipool_block *block) {
   unipool_block *next = block->after;
   block->size += next->size;
+  block->freed_at = unipool_max(block->freed_at, next->freed_at);
   block->after = next->after;
   if (block->after) block->after->before = block;
   recycle(heap, next);
@@ -90,6 +94,7 @@ static unipool_block *carve(unipool_heap *heap, unipool_block *block, size_t siz
   if (block->size <= size) return block;
   unipool_block *rest =
       new_record(heap, block->chunk, unipool_block_address(block) + size, block->size - size);
+  rest->freed_at = block->freed_at;
   rest->before = block;
   rest->after = block->after;
   if (rest->after) rest->after->before = rest;
@@ -99,10 +104,9 @@ static unipool_block *carve(unipool_heap *heap, unipool_block *block, size_t siz
   return block;
 }
 
-static void move_all(unipool_heap *heap, unipool_shelf *from, unipool_shelf *to) {
-  for (int tier = 0; tier < UNIPOOL_TIERS; tier++) {
-    while (from->roots[tier]) shelve(heap, to, carve(heap, from->roots[tier], SIZE_MAX));
-  }
+static void move(unipool_heap *heap, unipool_block *block, unipool_shelf *to) {
+  unshelve(heap, block);
+  shelve(heap, to, block);
 }
 
 void unipool_heap_init(unipool_heap *heap, int device) {
@@ -120,10 +124,14 @@ void unipool_heap_add_shelf(unipool_heap *heap, unipool_shelf *shelf) {
   unlock(heap);
 }
 
-uint32_t unipool_heap_disown(unipool_heap *heap, unipool_shelf *shelf, uint64_t stream) {
+uint32_t unipool_heap_disown(unipool_heap *heap, unipool_shelf *shelf) {
   lock(heap);
-  move_all(heap, shelf, &heap->orphans);
-  shelf->stream = stream;
+  for (int tier = 0; tier < UNIPOOL_TIERS; tier++) {
+    while (shelf->roots[tier]) {
+      shelf->roots[tier]->freed_at = unipool_stamp(); /* a graph has used it since it was freed */
+      move(heap, shelf->roots[tier], &heap->orphans);
+    }
+  }
   shelf->slab = shelf->kind == UNIPOOL_FOR_A_STREAM ? UNIPOOL_FIRST_SLAB : 0;
   uint32_t epoch = ++shelf->epoch;
   unlock(heap);
@@ -138,61 +146,23 @@ static unipool_block *best_fit(const unipool_shelf *shelf, unipool_tier tier, si
   return shelf ? unipool_shelf_after(shelf, tier, size, 0) : NULL;
 }
 
-/* An own block and the fenced ones beside it may be large enough together. */
-static unipool_block *widen(unipool_heap *heap, unipool_shelf *own, unipool_tier tier, size_t size,
-                            bool loosely) {
-  for (unipool_block *block = best_fit(own, tier, 0); block; block = unipool_shelf_next(block)) {
-    size_t found = 0;
-    unipool_block *last = block;
-    if (LIES_ON(last->before, &heap->fenced)) last = last->before;
-    for (; LIES_ON(last, own) || LIES_ON(last, &heap->fenced); last = last->after) {
-      if ((found += last->size) >= size) break;
-    }
-    if (found < size || unipool_profile_refuses(&heap->profile, block, size, heap->held, loosely))
-      continue;
-    if (LIES_ON(block->before, &heap->fenced))
-      block = shelve(heap, own, carve(heap, block->before, SIZE_MAX));
-    while (block->size < size)
-      block = shelve(heap, own, carve(heap, block->after, size - block->size));
-    return block;
-  }
-  return NULL;
+static unipool_block *exact_fit(const unipool_shelf *shelf, size_t size) {
+  unipool_block *block = best_fit(shelf, UNIPOOL_WHOLE, size);
+  return block && block->size == size ? block : NULL;
 }
 
-/* Passes over the chunks that the profile refuses. */
-static unipool_block *snug_fit(unipool_heap *heap, const unipool_shelf *shelf, unipool_tier tier,
-                               size_t size, const unipool_shelf *own, bool loosely) {
-  unipool_block *block = best_fit(shelf, tier, size);
-  while (block &&
-         ((shelf != own && unipool_profile_keeps_out(&heap->profile, block->chunk, size, own)) ||
-          unipool_profile_refuses(&heap->profile, block, size, heap->held, loosely)))
-    block = unipool_shelf_next(block);
-  return block;
-}
-
-static unipool_block *find(unipool_heap *heap, unipool_shelf *own, size_t size,
+static unipool_block *find(unipool_heap *heap, const unipool_shelf *own, size_t size,
                            unipool_reach reach) {
   const unipool_shelf *fenced = reach == UNIPOOL_OWN_SHELF ? NULL : &heap->fenced;
-  unipool_tier first = unipool_tier_of(size);
-  unipool_tier last = first == UNIPOOL_SMALL ? UNIPOOL_SMALL : UNIPOOL_LARGE;
-  bool loosely = reach >= UNIPOOL_LOOSE_FIT;
-  for (unipool_tier tier = first; tier <= last; tier++) {
-    unipool_block *found = snug_fit(heap, own, tier, size, own, loosely);
-    if (found && (tier == UNIPOOL_SMALL || found->size == size)) return found;
-    unipool_block *open = snug_fit(heap, fenced, tier, size, own, loosely);
-    if (open && (!found || open->size < found->size)) found = open;
-    if (found) return found;
-  }
-  for (unipool_tier tier = first; fenced && tier != UNIPOOL_SMALL && tier <= last; tier++) {
-    unipool_block *found = fenced->roots[tier] ? widen(heap, own, tier, size, loosely) : NULL;
-    if (found) return found;
-  }
-  for (unipool_tier tier = UNIPOOL_SMALL; reach == UNIPOOL_ANY_TIER && tier <= UNIPOOL_LARGE;
-       tier++) {
-    unipool_block *found = best_fit(fenced, tier, size);
-    if (found) return found;
-  }
-  return NULL;
+  bool small = size <= UNIPOOL_LARGEST_SMALL;
+  unipool_tier tier = small ? UNIPOOL_SMALL : UNIPOOL_SHARED;
+  unipool_block *found = small ? best_fit(own, tier, size) : exact_fit(own, size);
+  if (found || (found = exact_fit(small ? NULL : fenced, size))) return found;
+  found = best_fit(own, tier, size);
+  unipool_block *open = best_fit(fenced, tier, size);
+  if (open && (!found || open->size < found->size)) return open;
+  if (found || reach != UNIPOOL_ANY_TIER) return found;
+  return best_fit(fenced, small ? UNIPOOL_SHARED : UNIPOOL_SMALL, size);
 }
 
 static unipool_block *take_from(unipool_heap *heap, unipool_block *block,
@@ -204,11 +174,7 @@ static unipool_block *take_from(unipool_heap *heap, unipool_block *block,
   }
   /* A request is exact while the cache is off, and another thread may have turned that on since. */
   block = carve(heap, block, unipool_round_up(need->size, UNIPOOL_ALIGNMENT));
-  unipool_chunk *chunk = block->chunk;
-  chunk->taken += block->size;
-  chunk->busiest = unipool_max(chunk->busiest, chunk->taken);
   block->home = need->home;
-  unipool_profile_note_taken(&heap->profile, block);
   block->epoch = need->epoch;
   block->used_by_graph = own && own->kind == UNIPOOL_FOR_A_GRAPH;
   /* On its own shelf, a block from the other sort of chunk would go to the other sort of request.
@@ -223,31 +189,27 @@ unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_need *need,
                                  unipool_reach reach) {
   lock(heap);
   unipool_block *block = has_records(heap) ? find(heap, own_shelf(need), need->size, reach) : NULL;
-  if (block && reach == UNIPOOL_LOOSE_FIT)
-    unipool_profile_note_overruled(&heap->profile, block, need->size);
   if (block) block = take_from(heap, block, need);
   unlock(heap);
   return block;
 }
 
-bool unipool_heap_has_loose_fit(unipool_heap *heap, const unipool_need *need) {
-  if (unipool_tier_of(need->size) == UNIPOOL_SMALL) return false;
-  const unipool_shelf *own = own_shelf(need);
+bool unipool_heap_is_outgrown(unipool_heap *heap, const unipool_need *need) {
   lock(heap);
-  bool found = snug_fit(heap, own, UNIPOOL_LARGE, need->size, own, true);
+  const unipool_block *block = best_fit(own_shelf(need), UNIPOOL_SHARED, need->size / 2);
+  while (block && block->size != block->chunk->size) block = unipool_shelf_next(block);
   unlock(heap);
-  return found;
+  return block;
 }
 
 static void count_chunk(unipool_heap *heap, const unipool_chunk *chunk, uint64_t sign) {
   UNIPOOL_BUMP(heap->chunk_count, sign);
   if (chunk->size > UNIPOOL_LARGEST_EXPORT) UNIPOOL_BUMP(heap->too_large_to_export, sign);
-  if (chunk->tier != UNIPOOL_SINGLE) heap->held += sign * chunk->size;
   if (chunk->tier == UNIPOOL_SMALL) UNIPOOL_BUMP(heap->in_small_chunks, sign * chunk->size);
 }
 
 unipool_block *unipool_heap_grow(unipool_heap *heap, const unipool_chunk *described,
-                                 const unipool_need *need) {
+                                 const unipool_need *need, bool confined) {
   unipool_chunk *chunk = malloc(sizeof *chunk);
   unipool_block *block = NULL;
   lock(heap);
@@ -258,8 +220,9 @@ unipool_block *unipool_heap_grow(unipool_heap *heap, const unipool_chunk *descri
     heap->chunks = chunk;
     count_chunk(heap, chunk, 1);
     chunk->first = new_record(heap, chunk, chunk->address, chunk->size);
-    unipool_profile_note_cut(&heap->profile, need->size);
-    block = take_from(heap, shelve(heap, &heap->fenced, chunk->first), need);
+    chunk->first->freed_at = unipool_stamp();
+    unipool_shelf *shelf = confined ? own_shelf(need) : &heap->fenced;
+    block = take_from(heap, shelve(heap, shelf ? shelf : &heap->orphans, chunk->first), need);
   }
   unlock(heap);
   if (!block) free(chunk);
@@ -267,91 +230,102 @@ unipool_block *unipool_heap_grow(unipool_heap *heap, const unipool_chunk *descri
 }
 
 void unipool_heap_put(unipool_heap *heap, unipool_block *block) {
+  block->freed_at = unipool_stamp();
+  unipool_heap_put_stamped(heap, block);
+}
+
+void unipool_heap_put_stamped(unipool_heap *heap, unipool_block *block) {
   lock(heap);
   unipool_shelf *home = block->home;
   bool returns = home && home->epoch == block->epoch &&
                  (!block->needs_fence || home->kind == UNIPOOL_FOR_A_GRAPH);
-  block->chunk->taken -= block->size;
-  unipool_profile_note_returned(&heap->profile, block);
   block = shelve(heap, returns ? home : &heap->orphans, block);
-  /* With its unused end, the chunk is in one piece, and so counts as empty. */
-  unipool_block *end = block->after;
-  if (!block->before && LIES_ON(end, &heap->fenced) && !end->after && end->size <= block->size &&
-      block->shelf->kind != UNIPOOL_FOR_A_GRAPH)
-    shelve(heap, block->shelf, carve(heap, end, SIZE_MAX));
-  unlock(heap);
-}
-
-static uint64_t gain_from(const unipool_shelf *shelf, size_t size) {
-  unipool_tier tier = unipool_tier_of(size);
-  const unipool_block *fit = best_fit(shelf, tier, size);
-  if (!fit && tier == UNIPOOL_MEDIUM) fit = best_fit(shelf, UNIPOOL_LARGE, size);
-  uint64_t usable = shelf->bytes[tier] + (tier == UNIPOOL_MEDIUM ? shelf->bytes[UNIPOOL_LARGE] : 0);
-  return unipool_max(shelf->whole_chunks, fit ? usable : 0);
-}
-
-unipool_gain unipool_heap_gain(unipool_heap *heap, const unipool_need *need) {
-  unipool_gain gain = {.orphans = UNIPOOL_PEEK(heap->idle[UNIPOOL_FOR_NOBODY])};
-  lock(heap);
-  gain.needs_no_fence = heap->fenced.whole_chunks;
-  for (const unipool_shelf *shelf = heap->orphans.next; shelf; shelf = shelf->next) {
-    uint64_t bytes = gain_from(shelf, need->size);
-    *(shelf == need->home ? &gain.own : &gain.other_lanes) += bytes;
-    if (need->home && shelf != need->home && shelf->stream == need->home->stream)
-      gain.same_stream += bytes;
-  }
-  unlock(heap);
-  return gain;
-}
-
-uint64_t unipool_heap_idle_at_home(unipool_heap *heap, const unipool_need *need) {
-  lock(heap);
-  const unipool_shelf *own = own_shelf(need);
-  uint64_t bytes = 0;
-  if (own == &heap->fenced) {
-    bytes = own->whole_chunks;
-  } else if (own) {
-    bytes = own->bytes[UNIPOOL_MEDIUM] + own->bytes[UNIPOOL_LARGE];
-  }
-  unlock(heap);
-  return bytes;
-}
-
-bool unipool_heap_has_idle_chunk(unipool_heap *heap) {
-  lock(heap);
-  bool found = heap->releasable > heap->fenced.whole_chunks;
-  unlock(heap);
-  return found;
-}
-
-void unipool_heap_set_aside(unipool_heap *heap, unipool_shelf *aside, bool streams_too) {
-  *aside = (unipool_shelf){.kind = UNIPOOL_FOR_NOBODY};
-  lock(heap);
-  for (unipool_shelf *shelf = &heap->orphans; shelf; shelf = streams_too ? shelf->next : NULL) {
-    move_all(heap, shelf, aside);
+  /* A stream takes the open space beside its block too, or the two could never merge. */
+  if (block->shelf->kind == UNIPOOL_FOR_A_STREAM && block->chunk->tier == UNIPOOL_SHARED) {
+    if (LIES_ON(block->after, &heap->fenced)) move(heap, block->after, home);
+    if (LIES_ON(block->before, &heap->fenced)) move(heap, block->before, home);
   }
   unlock(heap);
 }
 
-void unipool_heap_reopen(unipool_heap *heap, unipool_shelf *aside, bool fenced) {
+/* Its one block is not on a shelf, so the tier may change. */
+static void let_split(unipool_chunk *chunk) {
+  if (chunk->tier == UNIPOOL_WHOLE) chunk->tier = UNIPOOL_SHARED;
+}
+
+void unipool_heap_note_capture(unipool_heap *heap) {
   lock(heap);
-  move_all(heap, aside, fenced ? &heap->fenced : &heap->orphans);
+  for (unipool_chunk *chunk = heap->chunks; chunk; chunk = chunk->next) {
+    bool is_live = chunk->tier == UNIPOOL_WHOLE ? unipool_block_is_live(chunk->first)
+                                                : chunk->vacant < chunk->size;
+    if (!is_live || chunk->tier == UNIPOOL_SINGLE) continue;
+    chunk->in_a_capture = true;
+    let_split(chunk);
+  }
   unlock(heap);
 }
 
-unipool_block *unipool_heap_take_chunk(unipool_heap *heap, bool exported_too) {
-  unipool_block *block = NULL;
+void unipool_heap_note_export(unipool_heap *heap, unipool_chunk *chunk) {
   lock(heap);
-  bool any = heap->fenced.whole_chunks || exported_too;
-  for (unipool_tier tier = 0; tier < UNIPOOL_TIERS && !block && any; tier++) {
-    block = best_fit(&heap->fenced, tier, 0);
-    while (block &&
-           (block->size != block->chunk->size || (block->chunk->exported && !exported_too)))
-      block = unipool_shelf_next(block);
-  }
-  if (block) unshelve(heap, block);
+  /* One that we would never reuse is better off in the driver's pool. */
+  chunk->exported = chunk->tier != UNIPOOL_SINGLE;
+  let_split(chunk);
   unlock(heap);
-  return block;
+}
+
+bool unipool_heap_has_empty_chunk(unipool_heap *heap) {
+  lock(heap);
+  const unipool_chunk *chunk = heap->chunks;
+  while (chunk && (chunk->vacant < chunk->size || chunk->exported)) chunk = chunk->next;
+  unlock(heap);
+  return chunk;
+}
+
+static bool is_within(const unipool_chunk *chunk, unipool_release_depth depth) {
+  if (chunk->in_a_capture) return depth == UNIPOOL_GRAPH_INPUTS;
+  return depth >= UNIPOOL_GAPS || chunk->vacant == chunk->size;
+}
+
+static void release_from(unipool_heap *heap, unipool_shelf *shelf, uint64_t before,
+                         unipool_release_depth depth) {
+  for (int tier = 0; tier < UNIPOOL_TIERS; tier++) {
+    for (unipool_block *block = best_fit(shelf, (unipool_tier)tier, 0), *next; block;
+         block = next) {
+      next = unipool_shelf_next(block);
+      if (block->freed_at < before && is_within(block->chunk, depth))
+        move(heap, block, &heap->fenced);
+    }
+  }
+}
+
+void unipool_heap_release(unipool_heap *heap, uint64_t before, unipool_release_depth depth,
+                          const unipool_shelf *spared) {
+  lock(heap);
+  release_from(heap, &heap->orphans, before, UNIPOOL_GRAPH_INPUTS);
+  bool any = depth > UNIPOOL_EMPTY_CHUNKS || (depth == UNIPOOL_EMPTY_CHUNKS && heap->releasable);
+  for (unipool_shelf *shelf = heap->orphans.next; shelf && any; shelf = shelf->next) {
+    if (shelf != spared) release_from(heap, shelf, before, depth);
+  }
+  unlock(heap);
+}
+
+unipool_block *unipool_heap_take_chunks(unipool_heap *heap, unipool_shelf *shelf,
+                                        bool (*wanted)(const unipool_chunk *), uint32_t *epoch) {
+  unipool_block *taken = NULL;
+  lock(heap);
+  for (int tier = UNIPOOL_TIERS; tier--;) {
+    unipool_block *block = best_fit(shelf, (unipool_tier)tier, 0);
+    for (unipool_block *next; block && shelf->whole_chunks; block = next) {
+      next = unipool_shelf_next(block);
+      if (block->size != block->chunk->size || !wanted(block->chunk)) continue;
+      unshelve(heap, block);
+      block->next = taken;
+      taken = block;
+    }
+  }
+  *epoch = shelf->epoch;
+  unlock(heap);
+  return taken;
 }
 
 void unipool_heap_forget_chunk(unipool_heap *heap, unipool_block *whole) {
@@ -366,15 +340,10 @@ void unipool_heap_forget_chunk(unipool_heap *heap, unipool_block *whole) {
   free(chunk);
 }
 
-void unipool_heap_restore_chunk(unipool_heap *heap, unipool_block *whole) {
+void unipool_heap_restore_chunk(unipool_heap *heap, unipool_block *whole, unipool_shelf *shelf,
+                                uint32_t epoch) {
   lock(heap);
-  shelve(heap, &heap->fenced, whole);
-  unlock(heap);
-}
-
-void unipool_heap_forget_profile(unipool_heap *heap) {
-  lock(heap);
-  unipool_profile_forget(&heap->profile);
+  shelve(heap, shelf->epoch == epoch ? shelf : &heap->orphans, whole);
   unlock(heap);
 }
 

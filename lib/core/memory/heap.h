@@ -3,7 +3,6 @@
 #define UNIPOOL_CORE_MEMORY_HEAP_H_
 
 #include "lib/core/base/tuning.h"
-#include "lib/core/memory/profile.h"
 #include "lib/core/memory/shelf.h"
 
 typedef struct unipool_heap {
@@ -13,14 +12,12 @@ typedef struct unipool_heap {
   unipool_block *spare_records;
   unipool_shelf fenced;
   unipool_shelf orphans; /* its `next` leads to every stream's shelf */
-  uint64_t held;
   /* These may be read without the lock. */
   _Atomic uint64_t idle[UNIPOOL_SHELF_KINDS];
-  _Atomic uint64_t releasable; /* in chunks that could go back to the driver after a fence */
+  _Atomic uint64_t releasable; /* in empty chunks, except those that are kept */
   _Atomic uint64_t in_small_chunks;
   _Atomic uint64_t chunk_count;
   _Atomic uint64_t too_large_to_export;
-  unipool_profile profile;
 } unipool_heap;
 
 /* A request, rounded, and the shelf that it may take from and will return to, if any. */
@@ -31,20 +28,22 @@ typedef struct unipool_need {
   /* The driver refuses memory of a pool on the host as the device's side of a copy. */
   bool as_device_memory;
   bool dispensable; /* its caller can do without, so it is not worth a recovery */
-  bool needs_fence; /* nobody can reuse it before one, so padding it would gain nothing */
 } unipool_need;
 
-static inline unipool_tier unipool_tier_of(size_t size) {
-  return size <= UNIPOOL_LARGEST_SMALL    ? UNIPOOL_SMALL
-         : size <= UNIPOOL_LARGEST_MEDIUM ? UNIPOOL_MEDIUM
-                                          : UNIPOOL_LARGE;
+static inline bool unipool_need_is_a_lanes(const unipool_need *need) {
+  return need->home && need->home->kind == UNIPOOL_FOR_A_STREAM;
+}
+
+/* Such a chunk does not go back to the driver merely because it is empty. */
+static inline bool unipool_chunk_is_kept(const unipool_chunk *chunk) {
+  return UNIPOOL_PEEK(chunk->exported) || UNIPOOL_PEEK(chunk->in_a_capture);
 }
 
 /* What the free of a live block would make releasable. It takes no lock. */
 static inline uint64_t unipool_heap_released_by(const unipool_block *block) {
   const unipool_chunk *chunk = block->chunk;
   bool is_last = UNIPOOL_PEEK(chunk->vacant) + block->size == chunk->size;
-  return is_last && !UNIPOOL_PEEK(chunk->exported) ? chunk->size : 0;
+  return is_last && !unipool_chunk_is_kept(chunk) ? chunk->size : 0;
 }
 
 void unipool_heap_init(unipool_heap *heap, int device);
@@ -53,60 +52,61 @@ void unipool_heap_init(unipool_heap *heap, int device);
 void unipool_heap_add_shelf(unipool_heap *heap, unipool_shelf *shelf);
 
 /* Makes orphans of all on the shelf, and of the blocks that would have returned to it. Returns its
- * new epoch. `stream` is the key of the one that gets it next, or 0. */
-uint32_t unipool_heap_disown(unipool_heap *heap, unipool_shelf *shelf, uint64_t stream);
+ * new epoch. */
+uint32_t unipool_heap_disown(unipool_heap *heap, unipool_shelf *shelf);
 
 typedef enum unipool_reach {
   UNIPOOL_OWN_SHELF,
   UNIPOOL_FENCED_TOO,
-  UNIPOOL_LOOSE_FIT, /* also a chunk that the profile would rather see cut anew */
-  UNIPOOL_ANY_TIER   /* a last resort, since it lets a small block strand a large chunk */
+  UNIPOOL_ANY_TIER /* a last resort, since it lets a small block strand a large chunk */
 } unipool_reach;
 
 /* The best fit, in hand and not yet in the table, or NULL. */
 unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_need *need, unipool_reach reach);
 
-/* Whether the request's own shelf has a large block for UNIPOOL_LOOSE_FIT. */
-bool unipool_heap_has_loose_fit(unipool_heap *heap, const unipool_need *need);
+/* Whether the request's own shelf has an empty chunk that is too small for it, but at least half of
+ * it. */
+bool unipool_heap_is_outgrown(unipool_heap *heap, const unipool_need *need);
 
-/* Adds a new chunk and takes from it. NULL, with nothing added, if the host is out of memory. */
+/* Adds a new chunk and takes from it. NULL, with nothing added, if the host is out of memory. No
+ * other stream gets the rest of a chunk that is `confined`. */
 unipool_block *unipool_heap_grow(unipool_heap *heap, const unipool_chunk *described,
-                                 const unipool_need *need);
+                                 const unipool_need *need, bool confined);
 
 /* Shelves a freed block: at its home, or among the orphans if it needs a fence or its home has
  * passed to another. A graph's block always stays with a graph that lives. */
 void unipool_heap_put(unipool_heap *heap, unipool_block *block);
 
-/* What a fence would gain for a request, in bytes. */
-typedef struct unipool_gain {
-  uint64_t own;
-  uint64_t other_lanes;
-  uint64_t same_stream; /* the part of that which other owners have on the stream that asks */
-  uint64_t orphans;
-  uint64_t needs_no_fence; /* in empty chunks */
-} unipool_gain;
+/* The same for one that was stamped at its free. */
+void unipool_heap_put_stamped(unipool_heap *heap, unipool_block *block);
 
-unipool_gain unipool_heap_gain(unipool_heap *heap, const unipool_need *need);
+/* These keep chunks that are in use from going back to the driver. So the heap splits them. */
+void unipool_heap_note_capture(unipool_heap *heap);
+void unipool_heap_note_export(unipool_heap *heap, unipool_chunk *chunk);
 
-/* The bytes on the request's own shelf, without small blocks. On the fenced one, which anyone's
- * blocks leave gaps in, only empty chunks count. */
-uint64_t unipool_heap_idle_at_home(unipool_heap *heap, const unipool_need *need);
+/* Whether some chunk has nothing in it, and has not been exported. */
+bool unipool_heap_has_empty_chunk(unipool_heap *heap);
 
-/* Whether a fence would leave some chunk with nothing in it. */
-bool unipool_heap_has_idle_chunk(unipool_heap *heap);
+/* What a release takes from the streams' shelves. Each includes those before it. */
+typedef enum unipool_release_depth {
+  UNIPOOL_ORPHANS,
+  UNIPOOL_EMPTY_CHUNKS,
+  UNIPOOL_GAPS,
+  UNIPOOL_GRAPH_INPUTS
+} unipool_release_depth;
 
-/* Around a fence: sets the orphans aside, and all streams' idle blocks if asked, and then opens
- * them to anyone. If the fence failed they are orphans. */
-void unipool_heap_set_aside(unipool_heap *heap, unipool_shelf *aside, bool streams_too);
-void unipool_heap_reopen(unipool_heap *heap, unipool_shelf *aside, bool fenced);
+/* Opens to anyone what was freed at stamps under `before`, which must have passed. The shelf
+ * `spared` keeps its blocks. */
+void unipool_heap_release(unipool_heap *heap, uint64_t before, unipool_release_depth depth,
+                          const unipool_shelf *spared);
 
-/* Takes a fenced, empty chunk in hand as one block, or gives NULL. Once the driver has it back, the
- * caller forgets it, and otherwise restores it. */
-unipool_block *unipool_heap_take_chunk(unipool_heap *heap, bool exported_too);
+/* Takes empty chunks in hand, each as one block, and gives them as a list with the shelf's epoch.
+ * Once the driver has one back, the caller forgets it, and otherwise restores it. */
+unipool_block *unipool_heap_take_chunks(unipool_heap *heap, unipool_shelf *shelf,
+                                        bool (*wanted)(const unipool_chunk *), uint32_t *epoch);
 void unipool_heap_forget_chunk(unipool_heap *heap, unipool_block *whole);
-void unipool_heap_restore_chunk(unipool_heap *heap, unipool_block *whole);
-
-void unipool_heap_forget_profile(unipool_heap *heap);
+void unipool_heap_restore_chunk(unipool_heap *heap, unipool_block *whole, unipool_shelf *shelf,
+                                uint32_t epoch);
 
 /* Where the block that `address` lies in starts, or 0. */
 uintptr_t unipool_heap_start_of(unipool_heap *heap, uintptr_t address);

@@ -16,8 +16,7 @@ static uint64_t priority(const unipool_block *block) {
 }
 
 static void count(unipool_shelf *shelf, const unipool_block *block, uint64_t change) {
-  shelf->bytes[block->chunk->tier] += change;
-  if (block->size == block->chunk->size && !block->chunk->exported) shelf->whole_chunks += change;
+  if (block->size == block->chunk->size) UNIPOOL_BUMP(shelf->whole_chunks, change);
 }
 
 void unipool_shelf_add(unipool_shelf *shelf, unipool_block *block) {

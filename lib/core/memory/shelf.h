@@ -5,7 +5,7 @@
 #include "lib/core/memory/blocks.h"
 
 typedef enum unipool_shelf_kind {
-  UNIPOOL_FOR_ANYONE,   /* no work can touch it: new from the driver, or behind a fence */
+  UNIPOOL_FOR_ANYONE,   /* no work can touch it: new from the driver, or released */
   UNIPOOL_FOR_A_STREAM, /* work may be queued that only this stream is ordered after */
   UNIPOOL_FOR_A_GRAPH,  /* its graph uses it at every launch */
   UNIPOOL_FOR_NOBODY,   /* orphans, whose last users cannot be named */
@@ -15,12 +15,10 @@ typedef enum unipool_shelf_kind {
 /* Guarded by the heap's lock, except that `kind` never changes. */
 typedef struct unipool_shelf {
   unipool_shelf_kind kind;
-  uint32_t epoch;             /* changes when the shelf passes to another stream or graph */
-  struct unipool_shelf *next; /* among those that a fence empties */
-  uint64_t stream; /* its key, which the shelves of other owners on that stream have too */
-  uint64_t slab;   /* how much it takes at a time for small blocks; 0 for no extra */
-  uint64_t bytes[UNIPOOL_TIERS];
-  uint64_t whole_chunks; /* bytes that could go back to the driver */
+  uint32_t epoch;                /* changes when the shelf passes to another stream or graph */
+  struct unipool_shelf *next;    /* among those that a release empties */
+  uint64_t slab;                 /* how much it takes at a time for small blocks; 0 for no extra */
+  _Atomic uint64_t whole_chunks; /* bytes in blocks that are all of their chunk */
   unipool_block *roots[UNIPOOL_TIERS];
 } unipool_shelf;
 

@@ -14,7 +14,7 @@ static bool measure(const unipool_chunk *chunk, unipool_vacancy *found) {
   for (const unipool_block *block = chunk->first; block; block = block->after) {
     bool live = unipool_block_is_live(block);
     /* There may be millions of small blocks, and the gaps among them are not worth a walk. */
-    if (live && chunk->tier != UNIPOOL_LARGE) return false;
+    if (live && chunk->tier == UNIPOOL_SMALL) return false;
     gap = live ? 0 : gap + block->size;
     found->widest_gap = unipool_max(found->widest_gap, gap);
   }

@@ -63,6 +63,7 @@ static unipool_status add(unipool_captures *captures, const unipool_stream_view 
                           uint64_t id) {
   capture *added = calloc(1, sizeof *added);
   if (!added) return unipool_fail_host_memory();
+  unipool_heap_note_capture(captures->heap);
   added->among = captures;
   added->context = view->context;
   added->context_id = view->context->id;
@@ -245,7 +246,7 @@ static void dissolve(unipool_captures *captures, capture *dead) {
   }
   for (graph_shelf *each = dead->shelves, *next; each; each = next) {
     next = each->next;
-    each->epoch = unipool_heap_disown(captures->heap, &each->shelf, 0);
+    each->epoch = unipool_heap_disown(captures->heap, &each->shelf);
     each->next = captures->spare_shelves;
     captures->spare_shelves = each;
   }

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "lib/core/base/clock.h"
+#include "lib/core/cuda/marker.h"
 
 /* Records whose events have passed. Making and destroying an event costs as much as using it. */
 static _Atomic(unipool_other_stream *) spares[UNIPOOL_MAX_DEVICES][UNIPOOL_SPARE_EVENTS];
@@ -91,8 +91,8 @@ void unipool_pending_forget_streams(unipool_block *block) {
 
 void unipool_pending_add(unipool_pending *pending, unipool_block *block) {
   unipool_block_put(block, UNIPOOL_PENDING);
+  block->freed_at = unipool_stamp();
   pending->bytes += block->size;
-  UNIPOOL_POKE(pending->last_added, unipool_now());
   block->next = pending->newest;
   while (!atomic_compare_exchange_weak(&pending->newest, &block->next, block)) {
   }
@@ -171,7 +171,7 @@ void unipool_pending_collect(unipool_pending *pending, unipool_heap *heap) {
     *at = block->next;
     size_t size = block->size;
     unipool_block_pick_up(block, UNIPOOL_PENDING);
-    unipool_heap_put(heap, block);
+    unipool_heap_put_stamped(heap, block);
     pending->bytes -= size;
   }
 }

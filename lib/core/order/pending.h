@@ -18,7 +18,6 @@ typedef struct unipool_pending {
   _Atomic(unipool_block *) newest; /* added without a lock */
   unipool_block *oldest;           /* the collector's list */
   _Atomic uint64_t bytes;
-  _Atomic uint64_t last_added; /* a time, or 0 */
 } unipool_pending;
 
 /* False if the host is out of memory. */

@@ -1,39 +1,52 @@
 #include "lib/core/policy/growth.h"
 
-#include "lib/core/base/clock.h"
 #include "lib/core/base/message.h"
-#include "lib/core/policy/headroom.h"
-#include "lib/core/policy/reclaim.h"
+#include "lib/core/memory/confinement.h"
+#include "lib/core/policy/release.h"
 
-/* For small and medium blocks: one granule, or two if blocks of this size would fill one badly. */
+/* Whole blocks of this size fill it. Under a limit it is smaller. */
 static size_t shared_chunk_size(const unipool_pool_state *pool, size_t size) {
-  size_t chunk =
-      UNIPOOL_GRANULE % size > UNIPOOL_GRANULE / 8 ? 2 * UNIPOOL_GRANULE : UNIPOOL_GRANULE;
   uint64_t share = pool->settings.limit / UNIPOOL_SHARED_CHUNKS_PER_LIMIT;
-  return pool->settings.limit && share < chunk ? unipool_max(share / size, 1) * size : chunk;
+  if (pool->settings.limit && share < UNIPOOL_GRANULE) return unipool_max(share / size, 1) * size;
+  return size <= UNIPOOL_LARGEST_SMALL ? UNIPOOL_GRANULE : unipool_round_up(UNIPOOL_GRANULE, size);
 }
 
-/* Every chunk that lies empty goes back first. The driver can remap only whole granules, so it does
- * little with one here and one there. */
-static unipool_chunk plan_chunk(unipool_pool_state *pool, const unipool_need *need) {
-  size_t size = need->size;
-  unipool_chunk chunk = {.size = size, .kind = pool->backing.kind, .tier = unipool_tier_of(size)};
-  if (unipool_reclaim_await_giving(pool, unipool_deadline(UNIPOOL_GLANCE)))
-    unipool_reclaim_chunks(pool);
-  if (need->as_device_memory) {
-    chunk.kind = UNIPOOL_FROM_HOST;
-    chunk.tier = UNIPOOL_SINGLE;
-    uint64_t reserved = unipool_backing_totals(&pool->backing).reserved - pool->backing.plain;
-    unipool_backing_trim(&pool->backing, unipool_excess(reserved, size));
-  } else if (!pool->settings.cache_limit) {
-    chunk.tier = UNIPOOL_SINGLE;
-  } else if (chunk.tier != UNIPOOL_LARGE) {
-    chunk.size = shared_chunk_size(pool, size);
-  } else if (pool->supply.given_back >= size / 2) {
-    size_t spare = unipool_min(size / UNIPOOL_SPARE_PART, UNIPOOL_GRANULE);
-    chunk.size = unipool_round_up(size + spare, UNIPOOL_ALIGNMENT);
-    if (size <= UNIPOOL_LARGEST_EXPORT)
-      chunk.size = unipool_min(chunk.size, UNIPOOL_LARGEST_EXPORT);
+/* A block under a granule that outlives larger ones on either side would keep up to two granules.
+ * So where it would open a new one, it gets neighbours of its own size. */
+static bool needs_neighbours(const unipool_pool_state *pool, size_t size) {
+  if (size <= UNIPOOL_LARGEST_MEDIUM) return true;
+  if (size >= UNIPOOL_GRANULE || pool->backing.on_the_host || !pool->backing.pool) return false;
+  unipool_totals totals = unipool_backing_totals(&pool->backing);
+  return totals.reserved - totals.used < 2 * UNIPOOL_GRANULE;
+}
+
+/* The driver can place a block's successors only if it gets the block back in time for them. */
+static bool driver_places(const unipool_pool_state *pool, const unipool_need *need) {
+  return pool->backing.pool && (!need->home || need->home->kind == UNIPOOL_FOR_ANYONE ||
+                                (unipool_need_is_a_lanes(need) && unipool_pool_confines(pool)));
+}
+
+static unipool_chunk exact_chunk(const unipool_pool_state *pool, const unipool_need *need) {
+  unipool_chunk chunk = {.size = need->size, .kind = pool->backing.kind};
+  if (need->as_device_memory) chunk.kind = UNIPOOL_FROM_HOST;
+  chunk.tier = need->as_device_memory || !pool->settings.cache_limit ? UNIPOOL_SINGLE
+               : need->size <= UNIPOOL_LARGEST_SMALL                 ? UNIPOOL_SMALL
+               : driver_places(pool, need)                           ? UNIPOOL_WHOLE
+                                                                     : UNIPOOL_SHARED;
+  return chunk;
+}
+
+static unipool_chunk ample_chunk(unipool_pool_state *pool, const unipool_need *need) {
+  unipool_chunk chunk = exact_chunk(pool, need);
+  if (chunk.tier == UNIPOOL_SINGLE) return chunk;
+  if (needs_neighbours(pool, need->size)) {
+    chunk.size = shared_chunk_size(pool, need->size);
+    if (chunk.tier == UNIPOOL_WHOLE) chunk.tier = UNIPOOL_SHARED;
+  } else if (pool->backing.on_the_host && !pool->settings.limit &&
+             unipool_heap_is_outgrown(&pool->heap, need)) {
+    /* Rising sizes would each leave a pinned chunk behind, which cannot go back yet. */
+    chunk.size = (size_t)1 << unipool_doublings(need->size);
+    chunk.tier = UNIPOOL_SHARED;
   }
   return chunk;
 }
@@ -47,78 +60,102 @@ static bool limit_allows(const unipool_pool_state *pool, uint64_t used, size_t s
   return effort == UNIPOOL_LAST_TRY && used + size <= limit + forgiven;
 }
 
-/* The driver would reserve the whole card before it refused. */
-static bool card_has_room(unipool_pool_state *pool, unipool_totals totals, size_t size) {
-  uint64_t growth = unipool_excess(size, totals.reserved - totals.used);
-  if (!growth || pool->backing.managed) return true;
-  uint64_t free_bytes = unipool_backing_room(&pool->backing);
-  pool->supply.card_free = growth <= free_bytes ? free_bytes - growth : free_bytes;
-  return growth <= free_bytes;
-}
-
-/* Others' frees that are still in flight make the driver grow instead of reusing their memory. */
-static bool overshot_limit(const unipool_pool_state *pool, uint64_t reserved_before) {
+/* The limit as the driver's steps allow it to be kept. */
+static uint64_t most_reserved(const unipool_pool_state *pool) {
   uint64_t limit = pool->settings.limit;
-  uint64_t reserved = limit ? unipool_backing_totals(&pool->backing).reserved : 0;
-  return reserved > reserved_before &&
-         reserved > unipool_round_up(limit, UNIPOOL_GRANULE) + UNIPOOL_GRANULE;
+  return limit ? unipool_round_up(limit, UNIPOOL_GRANULE) + UNIPOOL_GRANULE : UINT64_MAX;
 }
 
-/* One that takes turns with us holds nothing when we grow. We borrow from the default pool beside
- * ours only what outsiders left there, so its peak shows them. */
-void unipool_growth_look_for_outsider(unipool_pool_state *pool, unipool_totals totals) {
+/* Other pools' idle memory is in no figure of ours. A plain request draws on it, or fails at once.
+ */
+static bool driver_finds(uint64_t bytes) {
+  CUdeviceptr address = 0;
+  return !unipool_cuda.plain_alloc(&address, bytes) && !unipool_cuda.plain_free(address);
+}
+
+/* The driver would reserve the whole card before it refused. */
+static bool has_room(const unipool_pool_state *pool, unipool_totals totals, size_t size,
+                     const unipool_confined *own, unipool_effort effort) {
   const unipool_backing *backing = &pool->backing;
-  uint64_t taken =
-      unipool_max(unipool_backing_outside(backing, totals),
-                  unipool_pool_counter(backing->beside, CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0));
-  if (taken > pool->device->total * UNIPOOL_SMALL_CACHE / 100) pool->settings.has_outsider = true;
+  uint64_t idle =
+      unipool_excess(totals.reserved - totals.used, unipool_confined_bytes(backing, own));
+  uint64_t growth = unipool_excess(size, idle);
+  if (!growth) return true;
+  if (effort != UNIPOOL_LAST_TRY && totals.reserved + growth > most_reserved(pool)) return false;
+  if (backing->managed || growth <= unipool_backing_room(backing)) return true;
+  return effort == UNIPOOL_LAST_TRY &&
+         (!backing->pool || backing->on_the_host || driver_finds(growth));
 }
 
-static CUresult take(unipool_pool_state *pool, unipool_chunk *chunk, unipool_effort effort) {
-  unipool_totals totals = unipool_backing_totals(&pool->backing);
-  unipool_growth_look_for_outsider(pool, totals);
-  bool last_try = effort == UNIPOOL_LAST_TRY;
+static void undo(unipool_pool_state *pool, unipool_confined *own, const unipool_chunk *chunk) {
+  if (own) {
+    unipool_confined_undo(&pool->backing, own, chunk);
+  } else if (!unipool_backing_give(&pool->backing, chunk, pool->device->own_stream)) {
+    unipool_backing_settle(&pool->backing);
+  }
+}
+
+static CUresult take(unipool_pool_state *pool, unipool_chunk *chunk, unipool_confined *own,
+                     unipool_effort effort) {
+  unipool_backing *backing = &pool->backing;
+  unipool_totals totals = unipool_backing_totals(backing);
   if (!limit_allows(pool, totals.used, chunk->size, effort) ||
-      !(card_has_room(pool, totals, chunk->size) || last_try)) {
+      !has_room(pool, totals, chunk->size, own, effort))
     return CUDA_ERROR_OUT_OF_MEMORY;
-  }
-  CUresult result = unipool_backing_take(&pool->backing, chunk);
+  CUresult result = own ? unipool_confined_take(backing, own, chunk)
+                        : unipool_backing_take(backing, chunk, pool->device->own_stream);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY)
+    unipool_backing_trim(backing, totals.reserved - backing->plain);
   if (result) return result;
-  if (!last_try && overshot_limit(pool, totals.reserved) &&
-      !unipool_backing_give(&pool->backing, chunk)) {
+  unipool_peak_raise(&pool->supply.most_used, totals.used + chunk->size);
+  if (!pool->settings.limit || chunk->kind != UNIPOOL_FROM_POOL) return CUDA_SUCCESS;
+
+  /* The driver grows rather than join holes that work may still be using. */
+  uint64_t reserved = unipool_backing_totals(backing).reserved;
+  if (effort != UNIPOOL_LAST_TRY &&
+      reserved > unipool_max(most_reserved(pool), pool->supply.reserved)) {
+    undo(pool, own, chunk);
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
-  unipool_headroom_spend(pool, chunk->size + UNIPOOL_GRANULE);
-  pool->supply.given_back = unipool_excess(pool->supply.given_back, chunk->size);
-  if (chunk->tier == UNIPOOL_SMALL && pool->supply.owed_to_small) {
-    pool->supply.owed_to_small = unipool_excess(pool->supply.owed_to_small, chunk->size);
-    pool->supply.repayments++;
-  }
+  pool->supply.reserved = reserved;
   return CUDA_SUCCESS;
 }
 
-static unipool_status carve(unipool_pool_state *pool, const unipool_chunk *chunk,
-                            const unipool_need *need, unipool_block **block) {
-  *block = unipool_heap_grow(&pool->heap, chunk, need);
-  if (*block) return UNIPOOL_OK;
-  unipool_backing_give(&pool->backing, chunk);
+static unipool_status grow(unipool_pool_state *pool, const unipool_need *need,
+                           unipool_effort effort, unipool_block **block) {
+  unipool_give_chunks(pool, UNIPOOL_WITHOUT_WAITING);
+  if (need->as_device_memory) {
+    /* The device has just been waited for, and spilled memory does not come from the driver's pool.
+     */
+    unipool_give_chunks(pool, UNIPOOL_PLAIN_TOO);
+    uint64_t reserved = unipool_backing_totals(&pool->backing).reserved - pool->backing.plain;
+    unipool_backing_trim(&pool->backing, unipool_excess(reserved, need->size));
+  }
+  unipool_confined *own = unipool_confined_for(&pool->backing, need);
+  unipool_chunk chunk = ample_chunk(pool, need);
+  CUresult result = take(pool, &chunk, own, UNIPOOL_IF_ROOM);
+  bool smaller_will_do = need->size > UNIPOOL_LARGEST_MEDIUM && chunk.size > need->size;
+  if (result == CUDA_ERROR_OUT_OF_MEMORY && (smaller_will_do || effort == UNIPOOL_LAST_TRY)) {
+    if (effort == UNIPOOL_LAST_TRY && pool->backing.exportable)
+      unipool_give_chunks(pool, UNIPOOL_EXPORTED_TOO);
+    chunk = exact_chunk(pool, need);
+    result = take(pool, &chunk, own, effort);
+  }
+  UNIPOOL_TRY(unipool_driver_status(result, "allocating"));
+  if ((*block = unipool_heap_grow(&pool->heap, &chunk, need, own))) return UNIPOOL_OK;
+  undo(pool, own, &chunk);
   return unipool_fail_host_memory();
 }
 
 unipool_status unipool_grow(unipool_pool_state *pool, const unipool_need *need,
-                            unipool_effort effort, unipool_block **block) {
+                            unipool_effort effort, unipool_block **block, bool *from_driver) {
   unipool_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
-  unipool_chunk chunk = plan_chunk(pool, need);
-  CUresult result = take(pool, &chunk, UNIPOOL_IF_ROOM);
-  bool smaller_will_do = chunk.tier == UNIPOOL_LARGE && chunk.size > need->size;
-  if (result == CUDA_ERROR_OUT_OF_MEMORY && (smaller_will_do || effort == UNIPOOL_LAST_TRY)) {
-    unipool_reclaim_chunks(pool);
-    chunk.size = need->size;
-    if (effort == UNIPOOL_LAST_TRY) unipool_reclaim_exported_chunks(pool);
-    result = take(pool, &chunk, effort);
-  }
-  unipool_status status =
-      result ? unipool_driver_status(result, "allocating") : carve(pool, &chunk, need, block);
+  unipool_release_for(pool, need);
+  *block = unipool_pool_may_reuse(pool, need)
+               ? unipool_heap_take(&pool->heap, need, UNIPOOL_FENCED_TOO)
+               : NULL;
+  *from_driver = !*block;
+  unipool_status status = *block ? UNIPOOL_OK : grow(pool, need, effort, block);
   unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
   return status;
 }

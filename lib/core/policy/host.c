@@ -6,6 +6,7 @@
 #include "lib/core/base/options.h"
 #include "lib/core/base/ram.h"
 #include "lib/core/base/trace.h"
+#include "lib/core/memory/choice.h"
 #include "lib/core/policy/holders.h"
 #include "lib/core/policy/stats.h"
 
@@ -46,10 +47,9 @@ unipool_status unipool_host_open(unipool_pool_state *pool) {
   backing->device = pool->device;
   backing->on_the_host = true;
   backing->total = unipool_ram_total("");
-  pool->supply.card_free = backing->total;
-  if (!backing->pool) backing->pool = create_pool(pool->device->ordinal);
+  if (!backing->pool && unipool_has_addresses_for_pools(backing->total))
+    backing->pool = create_pool(pool->device->ordinal);
   backing->kind = backing->pool ? UNIPOOL_FROM_POOL : UNIPOOL_FROM_HOST;
-  pool->heap.profile.cutting = backing->pool ? UNIPOOL_CUT_ALWAYS : UNIPOOL_CUT_NEVER;
   return unipool_host_apply_options(pool);
 }
 
@@ -60,7 +60,7 @@ unipool_status unipool_host_apply_options(unipool_pool_state *pool) {
   unipool_settings *settings = &pool->settings;
   settings->limit = limit;
   settings->threshold = threshold;
-  settings->cache_limit = settings->small_cache_limit = threshold;
+  settings->cache_limit = threshold;
   settings->watched = unipool_trace_is_on();
   CUresult result = unipool_backing_set_threshold(&pool->backing, threshold);
   return unipool_driver_status(result, "setting the host pool's release threshold");

@@ -1,5 +1,4 @@
-/* The background thread. It finishes what a free had to put off, watches the headroom, and runs
- * idle release and a trace's samples. It is started only once there is such work. */
+/* The background thread. It releases memory that has lain idle, and takes a trace's samples. */
 #ifndef UNIPOOL_CORE_MONITOR_H_
 #define UNIPOOL_CORE_MONITOR_H_
 

@@ -10,9 +10,17 @@
 /* More would crowd the rest out of the message. */
 enum { MOST_MENTIONED = 3 };
 
-/* Waits in vain use it up, so that a program that fails or spills often does not wait long each
- * time for a neighbour that is stopped or never pauses. */
-static unipool_allowance allowance = {INT64_MIN / 2};
+/* Waits in vain take at most this part of the time, after the first. So a program that fails or
+ * spills often does not wait long each time for a neighbour that is stopped or never pauses. */
+enum { WAITING_PART = 50 };
+
+/* Patience is earned from this time on. */
+static _Atomic int64_t spent_until = INT64_MIN / 2;
+
+static uint64_t patience_left(void) {
+  int64_t earned = ((int64_t)unipool_now() - spent_until) / WAITING_PART;
+  return earned > 0 ? unipool_min((uint64_t)earned, UNIPOOL_NEIGHBOURS_PATIENCE) : 0;
+}
 
 static uint64_t spare_of(const unipool_neighbour *neighbour) {
   const unipool_report *report = &neighbour->report;
@@ -38,14 +46,12 @@ static void trim_if_enough(unipool_call *call, uint64_t missing, uint64_t patien
 }
 
 static uint64_t end_of_patience(void) {
-  uint64_t left = unipool_allowance_left(&allowance, UNIPOOL_NEIGHBOURS_PATIENCE);
-  return unipool_deadline(unipool_max(left, LEAST_PATIENCE));
+  return unipool_deadline(unipool_max(patience_left(), LEAST_PATIENCE));
 }
 
 static void note_wait_in_vain(uint64_t start) {
-  uint64_t left = unipool_allowance_left(&allowance, UNIPOOL_NEIGHBOURS_PATIENCE);
-  unipool_allowance_spend(&allowance, UNIPOOL_NEIGHBOURS_PATIENCE,
-                          unipool_min(unipool_now() - start, left));
+  uint64_t now = unipool_now();
+  spent_until = (int64_t)now - (int64_t)unipool_excess(patience_left(), now - start) * WAITING_PART;
 }
 
 static void begin(unipool_plea *plea) {
@@ -91,7 +97,7 @@ bool unipool_neighbours_ask(const unipool_pool_state *pool, uint64_t size, unipo
 
 bool unipool_neighbours_ask_for_context(int ordinal, unipool_plea *plea) {
   return unipool_option_value(UNIPOOL_OPTION_NEIGHBOURS) &&
-         plead(ordinal, NULL, UNIPOOL_HEADROOM, plea);
+         plead(ordinal, NULL, UNIPOOL_ROOM_TO_START, plea);
 }
 
 int unipool_neighbours_await_turn(const unipool_pool_state *pool, unipool_plea *plea) {

@@ -4,14 +4,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/core/base/clock.h"
 #include "lib/core/base/options.h"
 #include "lib/core/policy/background.h"
-#include "lib/core/policy/hand_back.h"
-#include "lib/core/policy/reclaim.h"
-
-/* Long enough to see that the device is quiet, and short enough to keep answering others. */
-#define ONE_TRY (2 * UNIPOOL_QUIET)
+#include "lib/core/policy/release.h"
 
 static uint64_t reserve_of(const unipool_pool_state *pool) {
   return unipool_option_bytes(UNIPOOL_OPTION_RESERVE, pool->device->total);
@@ -22,7 +17,7 @@ static unipool_totals totals_of(unipool_pool_state *pool) {
   uint64_t ours = pool->backing.on_card + pool->backing.plain;
   unipool_scope scope;
   if (!unipool_background_enter(pool, &scope)) return (unipool_totals){ours, ours};
-  unipool_reclaim_finished(pool, false);
+  unipool_collect(pool, false);
   unipool_totals totals = unipool_backing_totals(&pool->backing);
   unipool_scope_leave(&scope);
   return totals;
@@ -49,10 +44,10 @@ void unipool_giving_report(unipool_pool_state *pool, unipool_report *report) {
 
 /* What adapters hold outside the pool stays, since they would wait for the device to free it. */
 static bool give(unipool_pool_state *pool) {
-  bool quiet = unipool_hand_back_within(pool, ONE_TRY);
-  if (!unipool_reclaim_await_giving(pool, unipool_deadline(UNIPOOL_GLANCE))) return false;
-  unipool_reclaim_to_driver(pool, reserve_of(pool), UINT64_MAX);
-  return quiet;
+  unipool_release_finished(pool);
+  unipool_trim_to(pool, reserve_of(pool), UNIPOOL_WITHOUT_WAITING);
+  return !pool->backing.pool ||
+         !(pool->heap.releasable || pool->backing.confining || pool->order.pending.bytes);
 }
 
 bool unipool_giving_try(unipool_pool_state *pool) {

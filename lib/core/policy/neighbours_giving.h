@@ -7,8 +7,8 @@
 
 void unipool_giving_report(unipool_pool_state *pool, unipool_report *report);
 
-/* Gives the card the idle memory beyond the reserve, as far as that holds no stream up. False if
- * more would follow a quiet moment, which it waits a few milliseconds for. */
+/* Gives the card the idle memory beyond the reserve whose work has finished. False if more is to
+ * follow. */
 bool unipool_giving_try(unipool_pool_state *pool);
 
 #endif /* UNIPOOL_CORE_POLICY_NEIGHBOURS_GIVING_H_ */

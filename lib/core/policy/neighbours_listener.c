@@ -8,7 +8,7 @@
 #include "lib/core/policy/neighbours_call.h"
 #include "lib/core/policy/neighbours_giving.h"
 
-/* Between two tries at a fence, for a driver that fails them at once. */
+/* Between two looks at work that has yet to finish. */
 #define BREATH UNIPOOL_MILLISECOND
 
 typedef struct caller {

@@ -36,7 +36,7 @@ static unipool_status add_record(unipool_pool_state *pool, void *ptr, size_t siz
                          .size = size,
                          .kind = UNIPOOL_FROM_ITS_USER,
                          .tier = UNIPOOL_SINGLE};
-  *block = unipool_heap_grow(&pool->heap, &chunk, &(unipool_need){.size = size});
+  *block = unipool_heap_grow(&pool->heap, &chunk, &(unipool_need){.size = size}, false);
   if (*block) return UNIPOOL_OK;
   pool->backing.plain -= size;
   return unipool_fail_host_memory();

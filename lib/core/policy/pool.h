@@ -10,48 +10,16 @@
 typedef struct unipool_settings {
   _Atomic uint64_t limit;
   _Atomic uint64_t threshold;
-  _Atomic uint64_t most_held; /* the chunks that the threshold allows, whatever the limit */
   _Atomic uint64_t cache_limit;
-  _Atomic uint64_t small_cache_limit; /* beside outsiders, and while the headroom is short */
-  atomic_bool has_outsider; /* one that nobody named has been seen to hold much of the pool */
-  atomic_bool watched;      /* poison or a trace must see every call */
+  atomic_bool watched; /* poison or a trace must see every call */
 } unipool_settings;
 
-/* growth.c and reclaim.c. */
+/* growth.c and release.c. */
 typedef struct unipool_supply_state {
   pthread_mutex_t lock;
-  _Atomic uint64_t given_back;    /* to the driver's pool, and not yet taken again or trimmed */
-  _Atomic uint64_t card_free;     /* after the pool last grew */
-  _Atomic uint64_t owed_to_small; /* small blocks' chunks that went back for a larger request */
-  _Atomic uint64_t repayments;    /* how many of those they have needed again */
+  uint64_t reserved;          /* under a limit, after the pool last grew */
+  _Atomic uint64_t most_used; /* of the driver's pool, since idle_release.c last looked */
 } unipool_supply_state;
-
-/* Time that may be spent waiting. It is earned as time passes, up to a bound. */
-typedef struct unipool_allowance {
-  _Atomic int64_t spent_until;
-} unipool_allowance;
-
-/* patience.c. */
-typedef struct unipool_patience {
-  unipool_allowance for_other_lanes;
-  unipool_allowance for_same_stream;
-  _Atomic uint64_t allocations_at_last_wait;
-  _Atomic uint64_t orphans_at_last_timeout;
-  _Atomic uint64_t most_live; /* at any miss since the last trim */
-} unipool_patience;
-
-/* headroom.c. It is known to be enough until that much has been spent. */
-typedef struct unipool_headroom {
-  _Atomic uint64_t spent;
-  _Atomic uint64_t lasts_until;
-} unipool_headroom;
-
-/* hand_back.c. */
-typedef struct unipool_hand_back_state {
-  unipool_allowance for_bound;
-  unipool_allowance for_finishing;
-  atomic_bool owed;
-} unipool_hand_back_state;
 
 /* recovery.c. */
 typedef struct unipool_shortages {
@@ -68,13 +36,8 @@ typedef struct unipool_pool_state {
   _Alignas(128) unipool_heap heap;
   unipool_backing backing;
   unipool_supply_state supply;
-  unipool_patience patience;
-  unipool_headroom headroom;
-  unipool_hand_back_state hand_back;
   unipool_shortages shortages;
   unipool_lanes lanes;
-  /* Idle bytes that have earned their rounding: on the fenced shelf, then in each size class. */
-  _Atomic uint64_t outgrown[64];
 } unipool_pool_state;
 
 extern _Atomic(unipool_pool_state *) unipool_pools[UNIPOOL_MAX_DEVICES];
@@ -113,7 +76,22 @@ static inline uint64_t unipool_pool_idle(const unipool_pool_state *pool) {
   return unipool_pool_shelved(pool) + unipool_lanes_totals(&pool->lanes).binned;
 }
 
-uint64_t unipool_allowance_left(const unipool_allowance *allowance, uint64_t most);
-void unipool_allowance_spend(unipool_allowance *allowance, uint64_t most, uint64_t spent);
+/* Those whose work may use the pool's memory, and so what a marker must cover. */
+static inline uint64_t unipool_pool_devices(const unipool_pool_state *pool) {
+  return pool->order.devices | (pool->backing.on_the_host ? unipool_devices_in_use() : 0);
+}
+
+/* When the program synchronizes the primary context, the driver releases all that is confined. So
+ * nothing is, if work elsewhere may use the memory. */
+static inline bool unipool_pool_confines(const unipool_pool_state *pool) {
+  return pool->backing.confines &&
+         pool->order.devices == unipool_device_bit(pool->device->ordinal) &&
+         unipool_device_has_one_context(pool->device);
+}
+
+static inline bool unipool_pool_may_reuse(const unipool_pool_state *pool,
+                                          const unipool_need *need) {
+  return pool->settings.cache_limit && !need->as_device_memory;
+}
 
 #endif /* UNIPOOL_CORE_POLICY_POOL_H_ */

@@ -1,16 +1,19 @@
 #include "lib/core/policy/recovery.h"
 
 #include "lib/core/base/clock.h"
+#include "lib/core/base/message.h"
 #include "lib/core/base/sockets.h"
+#include "lib/core/cuda/wait.h"
+#include "lib/core/memory/vacancy.h"
 #include "lib/core/policy/callbacks.h"
 #include "lib/core/policy/neighbours.h"
-#include "lib/core/policy/reclaim.h"
+#include "lib/core/policy/release.h"
 
 typedef struct shortage {
   unipool_pool_state *pool;
   size_t size;
   uint64_t deadline;
-  bool device_answered;
+  unipool_wait_result waited;
   bool program_gave; /* in this round */
   unipool_plea plea;
 } shortage;
@@ -19,37 +22,57 @@ static void (*_Atomic adapters_reclaimer)(void);
 
 void unipool_adapter_on_shortage(void (*reclaim)(void)) { adapters_reclaimer = reclaim; }
 
-static void trim_default_pool(unipool_pool_state *pool) {
+/* Whole steps that lie idle in the driver's pool, released or not. */
+static uint64_t idle_at_the_driver(unipool_pool_state *pool) {
+  unipool_totals totals = unipool_backing_totals(&pool->backing);
+  uint64_t idle = unipool_excess(totals.reserved - totals.used, unipool_heap_stranded(&pool->heap));
+  return idle / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
+}
+
+/* As natively, nobody waits where there is nothing to gain. `size` is what gaps could serve. */
+static bool is_worth_a_wait(unipool_pool_state *pool, size_t size) {
+  return pool->order.pending.bytes || pool->backing.confining ||
+         unipool_pool_shelved(pool) >= size || unipool_heap_has_empty_chunk(&pool->heap) ||
+         idle_at_the_driver(pool);
+}
+
+static unipool_wait_result wait_and_release(unipool_pool_state *pool, size_t size,
+                                            uint64_t deadline) {
+  unipool_gather(pool);
+  if (!is_worth_a_wait(pool, size)) return (unipool_wait_result){0};
+  unipool_wait_result waited = unipool_wait(unipool_pool_devices(pool), deadline);
+  unipool_collect(pool, true);
+  unipool_release(pool, waited.passed, UNIPOOL_GRAPH_INPUTS);
+  if (waited.result) return waited;
   unipool_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+  unipool_give_chunks(pool, UNIPOOL_PLAIN_TOO);
   unipool_backing_trim_beside(&pool->backing);
   unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+  return waited;
 }
 
 /* Each reclaimer says whether it may have freed anything. */
 
-static bool fence_idle_memory(shortage *now) {
-  now->device_answered =
-      !unipool_reclaim_fence(now->pool, (unipool_fence_plan){now->deadline, UNIPOOL_INSIST, false});
-  if (now->device_answered) {
-    trim_default_pool(now->pool);
-    return true;
-  }
-  /* What only this stream or a quicker one was using is there all the same. */
-  unipool_reclaim_finished(now->pool, true);
-  unipool_lanes_empty_all_bins(&now->pool->lanes);
+static bool take_what_has_finished(shortage *now) {
+  unipool_release_finished(now->pool);
+  return true;
+}
+
+static bool wait_for_the_rest(shortage *now) {
+  now->waited = wait_and_release(now->pool, now->size, now->deadline);
   return true;
 }
 
 /* It may wait for the device with no time limit, so not for one that is stuck. */
 static bool ask_adapters(shortage *now) {
   void (*reclaim)(void) = adapters_reclaimer;
-  if (!reclaim || !now->device_answered) return false;
+  if (!reclaim || now->waited.result) return false;
   reclaim();
   return true;
 }
 
 static bool trim_driver_pool(shortage *now) {
-  unipool_reclaim_to_driver(now->pool, 0, UINT64_MAX);
+  unipool_trim_to(now->pool, 0, UNIPOOL_WITHOUT_WAITING);
   return true;
 }
 
@@ -83,7 +106,8 @@ static const struct {
   unipool_effort then;
   bool on_the_host_too;
 } reclaimers[] = {
-    {fence_idle_memory, UNIPOOL_IF_ROOM, true},
+    {take_what_has_finished, UNIPOOL_IF_ROOM, true},
+    {wait_for_the_rest, UNIPOOL_IF_ROOM, true},
     {ask_adapters, UNIPOOL_IF_ROOM},
     {ask_neighbours_if_hopeless, UNIPOOL_IF_ROOM},
     {trim_driver_pool, UNIPOOL_LAST_TRY, true},
@@ -107,11 +131,11 @@ static unipool_status try_again(shortage *now, unipool_effort effort, unipool_re
   return status;
 }
 
-/* A free may have handed its memory straight back, and then only the live bytes show it. */
+/* The live bytes do not show a free that another thread's allocation has made up for. */
 static bool more_was_freed(unipool_pool_state *pool, uint64_t live_before) {
   return unipool_counters_live(&pool->counters, UNIPOOL_ALL_OWNERS) < live_before ||
-         unipool_pool_idle(pool) > pool->heap.idle[UNIPOOL_FOR_ANYONE] ||
-         pool->order.pending.bytes || pool->order.captures.deaths;
+         pool->heap.releasable || pool->backing.confining || pool->order.pending.bytes ||
+         pool->order.captures.deaths;
 }
 
 unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_retry *retry,
@@ -124,11 +148,11 @@ unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_re
       bool applies = !pool->backing.on_the_host || reclaimers[index].on_the_host_too;
       if (!applies || !reclaimers[index].reclaim(&now)) continue;
       unipool_status status = try_again(&now, reclaimers[index].then, retry, argument);
-      if (status != UNIPOOL_OUT_OF_MEMORY) return status;
+      if (status != UNIPOOL_OUT_OF_MEMORY || now.waited.interrupted) return status;
     }
     /* Another process that was short may have got in between a neighbour's gift and our try. */
     bool outrun = now.plea.helped && !now.plea.over;
-    if (!now.device_answered || !(outrun || now.program_gave || more_was_freed(pool, live))) break;
+    if (now.waited.result || !(outrun || now.program_gave || more_was_freed(pool, live))) break;
     now.program_gave = false;
   }
   trim_driver_pool(&now);
@@ -136,39 +160,23 @@ unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_re
 }
 
 /* The driver trims what another of its users has freed only once that user has synchronized, or
- * once the memory has passed through our stream. Each chunk may strand a granule at either end. */
-static void settle_outsiders(unipool_pool_state *pool) {
+ * once the memory has passed through our stream. */
+static void trim_for_outsiders(unipool_pool_state *pool) {
   unipool_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
-  unipool_totals totals = unipool_backing_totals(&pool->backing);
-  uint64_t unsettled =
-      unipool_excess(totals.reserved - totals.used, 2 * UNIPOOL_GRANULE * pool->heap.chunk_count);
-  if (unsettled >= UNIPOOL_GRANULE) {
+  uint64_t unsettled = pool->backing.confining ? 0 : idle_at_the_driver(pool);
+  if (unsettled) {
     unipool_backing_reserve(&pool->backing, unsettled);
     unipool_backing_trim(&pool->backing, 0);
   }
   unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
 }
 
-static bool outsiders_have_freed(const unipool_pool_state *pool) {
-  unipool_totals totals = unipool_backing_totals(&pool->backing);
-  return totals.reserved - totals.used >= (2 * pool->heap.chunk_count + 1) * UNIPOOL_GRANULE;
-}
-
 unipool_status unipool_recovery_trim(unipool_pool_state *pool) {
-  unipool_fence_plan plan = {unipool_deadline(UINT64_MAX), UNIPOOL_INSIST, false};
-  unipool_reclaim_finished(pool, true);
+  CUresult result = wait_and_release(pool, SIZE_MAX, unipool_deadline(UINT64_MAX)).result;
   /* Natively, freeing pinned memory waits for kernels that nobody has recorded. */
-  bool fences = unipool_reclaim_needs_fence(pool) ||
-                (pool->backing.on_the_host && pool->heap.idle[UNIPOOL_FOR_ANYONE]);
-  CUresult result = fences ? unipool_reclaim_fence(pool, plan) : CUDA_SUCCESS;
-  bool keeps = result && pool->backing.on_the_host;
-  unipool_status status = keeps ? UNIPOOL_OK : unipool_reclaim_to_driver(pool, 0, UINT64_MAX);
-  if (!result && !status && outsiders_have_freed(pool) &&
-      !(result = unipool_reclaim_fence(pool, plan))) {
-    trim_default_pool(pool);
-    settle_outsiders(pool);
-  }
-  return result && result != CUDA_ERROR_NOT_READY
-             ? unipool_driver_status(result, "waiting for the device")
-             : status;
+  if (!result || !pool->backing.on_the_host)
+    UNIPOOL_TRY(unipool_trim_to(pool, 0, UNIPOOL_WITHOUT_WAITING));
+  if (!result) trim_for_outsiders(pool);
+  return result == CUDA_ERROR_NOT_READY ? UNIPOOL_OK
+                                        : unipool_driver_status(result, "waiting for the device");
 }

@@ -12,7 +12,7 @@ typedef unipool_status unipool_retry(unipool_pool_state *pool, unipool_effort ef
 unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_retry *retry,
                                void *argument);
 
-/* Waits for the device, and gives it all the idle memory. */
+/* Waits for the device if that can free anything, and gives it all the idle memory. */
 unipool_status unipool_recovery_trim(unipool_pool_state *pool);
 
 #endif /* UNIPOOL_CORE_POLICY_RECOVERY_H_ */

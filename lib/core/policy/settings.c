@@ -4,39 +4,23 @@
 #include "lib/core/base/options.h"
 #include "lib/core/base/trace.h"
 
-static uint64_t automatic_threshold(const unipool_device *device) {
-  if (device->integrated) return device->total / UNIPOOL_INTEGRATED_PART;
-  return device->total -
-         unipool_max(device->total / 25, unipool_min(UNIPOOL_HEADROOM, device->total / 4));
-}
-
 unipool_status unipool_settings_apply(unipool_pool_state *pool) {
   uint64_t total = pool->device->total;
   uint64_t limit = unipool_option_bytes(UNIPOOL_OPTION_LIMIT, total);
   cuuint64_t threshold = unipool_option_bytes(UNIPOOL_OPTION_RELEASE_THRESHOLD, total);
-  /* Managed memory is meant to pass the card's size. */
-  bool holds_any = threshold == UNIPOOL_AUTO && pool->backing.managed;
-  if (threshold == UNIPOOL_AUTO) threshold = automatic_threshold(pool->device);
+  if (threshold == UNIPOOL_AUTO)
+    threshold = pool->device->integrated ? total / UNIPOOL_INTEGRATED_PART : total;
   threshold = unipool_max(threshold, unipool_option_bytes(UNIPOOL_OPTION_RESERVE, total));
-  pool->settings.most_held = holds_any ? UINT64_MAX : threshold;
   if (limit) threshold = unipool_min(threshold, limit);
 
   /* A share is of what the pool may hold, so that the cache stays a small part of a limit. */
   uint64_t most = limit ? unipool_min(limit, total) : total;
   uint64_t cache = unipool_option_bytes(UNIPOOL_OPTION_CACHE, most);
-  uint64_t small_cache = cache;
-  if (cache == UNIPOOL_AUTO) {
-    small_cache = unipool_max(most * UNIPOOL_SMALL_CACHE / 100, 1);
-    cache = total;
-  }
-
+  if (cache == UNIPOOL_AUTO) cache = unipool_max(most * UNIPOOL_CACHE_PERCENT / 100, 1);
   unipool_settings *settings = &pool->settings;
-  pool->heap.profile.largest_replaceable = most / UNIPOOL_IRREPLACEABLE_PART;
   settings->limit = limit;
   settings->threshold = threshold;
   settings->cache_limit = cache;
-  settings->small_cache_limit = small_cache;
-  pool->headroom.lasts_until = 0;
   settings->watched = unipool_trace_is_on() || unipool_option_value(UNIPOOL_OPTION_POISON);
   CUresult result = unipool_backing_set_threshold(&pool->backing, threshold);
   return unipool_driver_status(result, "setting the pool's release threshold");

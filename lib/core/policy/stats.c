@@ -5,7 +5,6 @@
 #include "lib/core/memory/vacancy.h"
 #include "lib/core/policy/holders.h"
 #include "lib/core/policy/neighbours.h"
-#include "lib/core/policy/settings.h"
 
 unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
   unipool_totals totals = unipool_backing_totals(&pool->backing);
@@ -27,7 +26,7 @@ unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
       .spilled = pool->backing.spilled,
       .limit = pool->settings.limit,
       .release_threshold = pool->settings.threshold,
-      .cache_limit = unipool_settings_cache_limit(&pool->settings),
+      .cache_limit = pool->settings.cache_limit,
       .hits = lanes.hits,
       .misses = lanes.misses,
       .retries = pool->shortages.retries,

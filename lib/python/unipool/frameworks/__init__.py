@@ -7,17 +7,21 @@ usage(device)  optional: its own count of (current, peak) bytes, while it is not
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import sys
 from types import ModuleType
 
-from .. import _core, _imports, _options, _route
+from .. import _core, _frames, _imports, _options, _route
 from .._supported import MODULES as MODULES
 from .._supported import RMM_ACCELERATORS
 from ._problems import Reporting
 from ._problems import problems as problems
 
 _attached: list[str] = []
+
+# Once it is loaded, a wait for the GPU lets other threads run and lets Ctrl-C through.
+atexit.register(_frames.close)
 
 
 def adapter(name: str) -> ModuleType:

@@ -116,6 +116,19 @@ class SharedPool(cupy.cuda.MemoryPool):
 shared_pool = functools.cache(SharedPool)
 
 
+def _follow_captures() -> None:
+    """The core sees only a capture that allocates or frees."""
+    streams = cupy.cuda.stream._BaseStream
+    original = streams.end_capture
+
+    @functools.wraps(original)
+    def end_capture(stream: Any) -> Any:
+        _core.library.unipool_adapter_note_capture(cupy.cuda.get_device_id())
+        return original(stream)
+
+    streams.end_capture = end_capture
+
+
 def attach() -> None:
     _cupy_host.attach()
     old = cupy.get_default_memory_pool()
@@ -131,6 +144,7 @@ def attach() -> None:
         )
     cupy.cuda.set_allocator(shared_pool().malloc)
     cupy._default_memory_pool = shared_pool()
+    _follow_captures()
     if _core.library.unipool_adapter_context_exists():
         old.free_all_blocks()
         if limit := old.get_limit():

@@ -75,6 +75,16 @@ def _install_subclass() -> None:
         setattr(owner, name, function)
     Sending(subclass.move_out, subclass.library.unipool_torch_python_has_exported).start()
     subclass.share_host_memory()
+    _let_interrupts_win()
+
+
+def _let_interrupts_win() -> None:
+    """Ctrl-C fails a request that waits. Python raises KeyboardInterrupt only once it runs code."""
+
+    def construct(error: BaseException, *arguments: object) -> None:
+        RuntimeError.__init__(error, *arguments)
+
+    torch.OutOfMemoryError.__init__ = construct
 
 
 def _install_hooks() -> None:

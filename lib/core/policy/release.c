@@ -1,0 +1,160 @@
+#include "lib/core/policy/release.h"
+
+#include "lib/core/memory/confinement.h"
+
+static void lock(unipool_pool_state *pool) {
+  unipool_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+}
+
+static bool try_lock(unipool_pool_state *pool) {
+  return unipool_try_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+}
+
+static void unlock(unipool_pool_state *pool) {
+  unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+}
+
+void unipool_collect(unipool_pool_state *pool, bool surely) {
+  unipool_captures_collect(&pool->order.captures);
+  if (!UNIPOOL_PEEK(pool->order.pending.bytes)) return;
+  if (surely) lock(pool);
+  if (!surely && !try_lock(pool)) return;
+  unipool_pending_collect(&pool->order.pending, &pool->heap);
+  unlock(pool);
+}
+
+static bool can_be_confined(const unipool_chunk *chunk) {
+  return chunk->tier != UNIPOOL_SMALL && !unipool_chunk_is_kept(chunk);
+}
+
+/* The driver merges what a lane keeps freeing with what has long been idle, so the monitor never
+ * finds the latter old. The lane itself releases it, just before it adds more. */
+static void catch_up(unipool_pool_state *pool, unipool_confined *confined, bool marks) {
+  bool is_overdue = confined && unipool_stamp() - confined->since > UNIPOOL_IDLE_TIME;
+  uint64_t passed = marks || is_overdue ? unipool_marker_set(unipool_pool_devices(pool)) : 0;
+  if (!confined || confined->freed_at >= passed) return;
+  confined->bytes = 0; /* a synchronization of the program's may have released them */
+  if (is_overdue) unipool_confined_release(&pool->backing, confined);
+}
+
+/* With `marks`, a marker will tell when the chunks' work has finished, whatever is queued next. */
+static void confine(unipool_pool_state *pool, unipool_shelf *shelf, bool marks) {
+  uint32_t epoch;
+  if (!UNIPOOL_PEEK(shelf->whole_chunks) || !unipool_pool_confines(pool)) return;
+  unipool_block *whole = unipool_heap_take_chunks(&pool->heap, shelf, can_be_confined, &epoch);
+  if (whole) catch_up(pool, unipool_confined_find(&pool->backing, shelf, epoch), marks);
+  for (unipool_block *next; whole; whole = next) {
+    next = whole->next;
+    /* Asked again, since the first use by another device may have come just before this free. */
+    if (unipool_pool_confines(pool) && unipool_confine(&pool->backing, whole, shelf, epoch)) {
+      unipool_heap_forget_chunk(&pool->heap, whole);
+    } else {
+      unipool_heap_restore_chunk(&pool->heap, whole, shelf, epoch);
+    }
+  }
+}
+
+static bool goes_without_waiting(const unipool_chunk *chunk) {
+  return !chunk->exported && (chunk->kind == UNIPOOL_FROM_POOL || chunk->kind == UNIPOOL_SPILLED);
+}
+
+static bool is_not_exported(const unipool_chunk *chunk) { return !chunk->exported; }
+
+static bool is_any(const unipool_chunk *chunk) { return chunk; }
+
+void unipool_give_chunks(unipool_pool_state *pool, unipool_giving which) {
+  static bool (*const wanted[])(const unipool_chunk *) = {goes_without_waiting, is_not_exported,
+                                                          is_any};
+  unipool_heap *heap = &pool->heap;
+  uint32_t epoch;
+  if (!UNIPOOL_PEEK(heap->fenced.whole_chunks)) return;
+  unipool_block *whole = unipool_heap_take_chunks(heap, &heap->fenced, wanted[which], &epoch);
+  if (!whole) return;
+  for (unipool_block *next; whole; whole = next) {
+    next = whole->next;
+    if (unipool_backing_give(&pool->backing, whole->chunk, pool->device->own_stream)) {
+      unipool_heap_restore_chunk(heap, whole, &heap->fenced, epoch);
+    } else {
+      unipool_heap_forget_chunk(heap, whole);
+    }
+  }
+  unipool_backing_settle(&pool->backing);
+}
+
+static void release(unipool_pool_state *pool, uint64_t before, unipool_release_depth depth,
+                    const unipool_shelf *spared) {
+  for (int index = 0; index < UNIPOOL_PRIVATE_STREAMS && depth != UNIPOOL_ORPHANS; index++) {
+    unipool_confined *each = &pool->backing.confined[index];
+    if (each->home && each->home != spared && each->freed_at < before)
+      unipool_confined_release(&pool->backing, each);
+  }
+  unipool_heap_release(&pool->heap, before, depth, spared);
+  unipool_give_chunks(pool, UNIPOOL_WITHOUT_WAITING);
+}
+
+void unipool_release(unipool_pool_state *pool, uint64_t before, unipool_release_depth depth) {
+  lock(pool);
+  release(pool, before, depth, NULL);
+  unlock(pool);
+}
+
+void unipool_gather(unipool_pool_state *pool) {
+  unipool_collect(pool, true);
+  unipool_lanes_empty_bins_over(&pool->lanes, 0);
+}
+
+void unipool_release_finished(unipool_pool_state *pool) {
+  unipool_gather(pool);
+  unipool_release(pool, unipool_marker_glance(unipool_pool_devices(pool)), UNIPOOL_GAPS);
+}
+
+static void confine_all(unipool_pool_state *pool) {
+  for (int index = 1, count = pool->lanes.in_use; index < count; index++)
+    confine(pool, &pool->lanes.all[index].shelf, true);
+}
+
+void unipool_release_over_bound(unipool_pool_state *pool, bool surely) {
+  unipool_scope scope;
+  if (unipool_pool_enter(pool, &scope)) return;
+  if (surely) lock(pool);
+  if (surely || try_lock(pool)) {
+    confine_all(pool);
+    if (unipool_is_over_bound(pool, unipool_lanes_totals(&pool->lanes).binned) ||
+        UNIPOOL_PEEK(pool->backing.spilled)) {
+      unipool_lanes_empty_bins_over(&pool->lanes, 0);
+      unipool_heap_release(&pool->heap, unipool_marker_glance(unipool_pool_devices(pool)),
+                           UNIPOOL_EMPTY_CHUNKS, NULL);
+      unipool_give_chunks(pool, UNIPOOL_WITHOUT_WAITING);
+    }
+    unlock(pool);
+  }
+  unipool_scope_leave(&scope);
+}
+
+void unipool_release_for(unipool_pool_state *pool, const unipool_need *need) {
+  unipool_shelf *own = unipool_need_is_a_lanes(need) ? need->home : NULL;
+  if (own) confine(pool, own, false);
+  const unipool_confined *confined = unipool_confined_for(&pool->backing, need);
+  uint64_t own_idle = confined ? confined->bytes : 0;
+  uint64_t reserved = unipool_backing_totals(&pool->backing).reserved;
+  uint64_t much = reserved / UNIPOOL_SLACK_PART;
+  uint64_t limit = pool->settings.limit;
+  bool own_too = own_idle + (own ? UNIPOOL_PEEK(own->whole_chunks) : 0) + need->size >= much ||
+                 (limit && reserved + need->size > limit);
+  unipool_lanes_empty_bins_over(&pool->lanes, unipool_max(much, UNIPOOL_GRANULE));
+
+  bool has_any = UNIPOOL_PEEK(pool->heap.releasable) ||
+                 pool->backing.confining > (confined && !own_too ? 1 : 0);
+  bool wanted = has_any && (own_too || own_idle < need->size);
+  if (!wanted && !UNIPOOL_PEEK(pool->heap.idle[UNIPOOL_FOR_NOBODY])) return;
+  release(pool, unipool_marker_glance(unipool_pool_devices(pool)),
+          wanted ? UNIPOOL_EMPTY_CHUNKS : UNIPOOL_ORPHANS, own_too ? NULL : own);
+}
+
+unipool_status unipool_trim_to(unipool_pool_state *pool, uint64_t keep, unipool_giving which) {
+  lock(pool);
+  unipool_give_chunks(pool, which);
+  unipool_status status = unipool_backing_trim(&pool->backing, keep);
+  unlock(pool);
+  return status;
+}
