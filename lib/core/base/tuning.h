@@ -40,7 +40,9 @@
 /* Markers and events */
 
 /* How long a marker is given to come back, in case the device is idle. */
-#define UNIPOOL_GLANCE (30 * UNIPOOL_MICROSECOND)
+#define UNIPOOL_GLANCE (15 * UNIPOOL_MICROSECOND)
+/* Requests spend at most a hundredth or so of their time on finding a device busy. */
+#define UNIPOOL_BETWEEN_GLANCES UNIPOOL_MILLISECOND
 /* Markers thin out once this many have stayed away. */
 #define UNIPOOL_MOST_MARKERS 50000
 /* Events that are kept for each device. A step's worth of copies seldom needs more at once. */
@@ -60,6 +62,8 @@
 #define UNIPOOL_SLACK_PART 16
 /* Memory that has lain idle this long is released, for libraries that cannot ask. */
 #define UNIPOOL_IDLE_TIME (300 * UNIPOOL_MILLISECOND)
+/* A lane that goes on allocating keeps up to this part of the pool idle, for its gaps. */
+#define UNIPOOL_UNNEEDED_PART 4
 /* An integrated GPU's memory is the system's, so the pool keeps only this part of it. */
 #define UNIPOOL_INTEGRATED_PART 16
 

@@ -10,9 +10,11 @@
 typedef struct unipool_confined {
   const struct unipool_shelf *home; /* NULL while the stream is not in use */
   uint32_t epoch;
-  uint64_t since;    /* a stamp */
-  uint64_t freed_at; /* the latest stamp of its memory */
-  uint64_t bytes;    /* it has at least so many */
+  uint64_t freed_at;   /* the latest stamp of its memory */
+  uint64_t bytes;      /* freed on it, less what has been allocated */
+  uint64_t unfinished; /* the part that no synchronization of the program's can have released */
+  uint64_t least;      /* of `bytes`, since the next stamp */
+  uint64_t since;
 } unipool_confined;
 
 typedef struct unipool_backing {

@@ -27,14 +27,18 @@ bool unipool_confine(unipool_backing *backing, const unipool_block *whole,
   if (unipool_backing_give(backing, whole->chunk, stream_of(backing, confined))) return false;
   confined->freed_at = unipool_max(confined->freed_at, whole->freed_at);
   confined->bytes += whole->size;
+  confined->unfinished += whole->size;
   return true;
 }
 
 CUresult unipool_confined_take(unipool_backing *backing, unipool_confined *confined,
                                unipool_chunk *chunk) {
   CUresult result = unipool_backing_take(backing, chunk, stream_of(backing, confined));
-  if (!result) confined->bytes = unipool_excess(confined->bytes, chunk->size);
-  return result;
+  if (result) return result;
+  confined->bytes = unipool_excess(confined->bytes, chunk->size);
+  confined->unfinished = unipool_excess(confined->unfinished, chunk->size);
+  confined->least = unipool_min(confined->least, confined->bytes);
+  return CUDA_SUCCESS;
 }
 
 void unipool_confined_undo(unipool_backing *backing, unipool_confined *confined,
@@ -52,6 +56,6 @@ void unipool_confined_release(unipool_backing *backing, unipool_confined *confin
 uint64_t unipool_confined_bytes(const unipool_backing *backing, const unipool_confined *except) {
   uint64_t bytes = 0;
   for (int index = 0; index < UNIPOOL_PRIVATE_STREAMS; index++)
-    bytes += &backing->confined[index] == except ? 0 : backing->confined[index].bytes;
+    bytes += &backing->confined[index] == except ? 0 : backing->confined[index].unfinished;
   return bytes;
 }

@@ -146,23 +146,25 @@ static unipool_block *best_fit(const unipool_shelf *shelf, unipool_tier tier, si
   return shelf ? unipool_shelf_after(shelf, tier, size, 0) : NULL;
 }
 
-static unipool_block *exact_fit(const unipool_shelf *shelf, size_t size) {
-  unipool_block *block = best_fit(shelf, UNIPOOL_WHOLE, size);
-  return block && block->size == size ? block : NULL;
+static unipool_block *better_fit(const unipool_shelf *own, const unipool_shelf *fenced,
+                                 unipool_tier tier, size_t size) {
+  unipool_block *found = best_fit(own, tier, size);
+  if (found && (tier == UNIPOOL_SMALL || found->size == size)) return found;
+  unipool_block *open = best_fit(fenced, tier, size);
+  return open && (!found || open->size < found->size) ? open : found;
 }
 
 static unipool_block *find(unipool_heap *heap, const unipool_shelf *own, size_t size,
                            unipool_reach reach) {
   const unipool_shelf *fenced = reach == UNIPOOL_OWN_SHELF ? NULL : &heap->fenced;
   bool small = size <= UNIPOOL_LARGEST_SMALL;
-  unipool_tier tier = small ? UNIPOOL_SMALL : UNIPOOL_SHARED;
-  unipool_block *found = small ? best_fit(own, tier, size) : exact_fit(own, size);
-  if (found || (found = exact_fit(small ? NULL : fenced, size))) return found;
-  found = best_fit(own, tier, size);
-  unipool_block *open = best_fit(fenced, tier, size);
-  if (open && (!found || open->size < found->size)) return open;
-  if (found || reach != UNIPOOL_ANY_TIER) return found;
-  return best_fit(fenced, small ? UNIPOOL_SHARED : UNIPOOL_SMALL, size);
+  unipool_block *found = small ? NULL : better_fit(own, fenced, UNIPOOL_WHOLE, size);
+  if (found && found->size == size) return found;
+  found = size > UNIPOOL_LARGEST_MEDIUM ? better_fit(own, fenced, UNIPOOL_GROUP, size) : NULL;
+  if (!found) found = better_fit(own, fenced, small ? UNIPOOL_SMALL : UNIPOOL_SHARED, size);
+  for (unipool_tier tier = 0; !found && reach == UNIPOOL_ANY_TIER && tier < UNIPOOL_WHOLE; tier++)
+    found = best_fit(fenced, tier, size);
+  return found;
 }
 
 static unipool_block *take_from(unipool_heap *heap, unipool_block *block,
@@ -241,7 +243,7 @@ void unipool_heap_put_stamped(unipool_heap *heap, unipool_block *block) {
                  (!block->needs_fence || home->kind == UNIPOOL_FOR_A_GRAPH);
   block = shelve(heap, returns ? home : &heap->orphans, block);
   /* A stream takes the open space beside its block too, or the two could never merge. */
-  if (block->shelf->kind == UNIPOOL_FOR_A_STREAM && block->chunk->tier == UNIPOOL_SHARED) {
+  if (block->shelf->kind == UNIPOOL_FOR_A_STREAM && block->chunk->tier != UNIPOOL_SMALL) {
     if (LIES_ON(block->after, &heap->fenced)) move(heap, block->after, home);
     if (LIES_ON(block->before, &heap->fenced)) move(heap, block->before, home);
   }
@@ -310,14 +312,16 @@ void unipool_heap_release(unipool_heap *heap, uint64_t before, unipool_release_d
 }
 
 unipool_block *unipool_heap_take_chunks(unipool_heap *heap, unipool_shelf *shelf,
-                                        bool (*wanted)(const unipool_chunk *), uint32_t *epoch) {
+                                        bool (*wanted)(const unipool_chunk *), uint64_t before,
+                                        uint32_t *epoch) {
   unipool_block *taken = NULL;
   lock(heap);
   for (int tier = UNIPOOL_TIERS; tier--;) {
     unipool_block *block = best_fit(shelf, (unipool_tier)tier, 0);
     for (unipool_block *next; block && shelf->whole_chunks; block = next) {
       next = unipool_shelf_next(block);
-      if (block->size != block->chunk->size || !wanted(block->chunk)) continue;
+      if (block->size != block->chunk->size || block->freed_at >= before || !wanted(block->chunk))
+        continue;
       unshelve(heap, block);
       block->next = taken;
       taken = block;

@@ -100,10 +100,12 @@ typedef enum unipool_release_depth {
 void unipool_heap_release(unipool_heap *heap, uint64_t before, unipool_release_depth depth,
                           const unipool_shelf *spared);
 
-/* Takes empty chunks in hand, each as one block, and gives them as a list with the shelf's epoch.
- * Once the driver has one back, the caller forgets it, and otherwise restores it. */
+/* Takes the empty chunks with stamps under `before` in hand, each as one block, and gives them as a
+ * list with the shelf's epoch. Once the driver has one back, the caller forgets it, and otherwise
+ * restores it. */
 unipool_block *unipool_heap_take_chunks(unipool_heap *heap, unipool_shelf *shelf,
-                                        bool (*wanted)(const unipool_chunk *), uint32_t *epoch);
+                                        bool (*wanted)(const unipool_chunk *), uint64_t before,
+                                        uint32_t *epoch);
 void unipool_heap_forget_chunk(unipool_heap *heap, unipool_block *whole);
 void unipool_heap_restore_chunk(unipool_heap *heap, unipool_block *whole, unipool_shelf *shelf,
                                 uint32_t epoch);

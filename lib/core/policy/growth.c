@@ -41,7 +41,8 @@ static unipool_chunk ample_chunk(unipool_pool_state *pool, const unipool_need *n
   if (chunk.tier == UNIPOOL_SINGLE) return chunk;
   if (needs_neighbours(pool, need->size)) {
     chunk.size = shared_chunk_size(pool, need->size);
-    if (chunk.tier == UNIPOOL_WHOLE) chunk.tier = UNIPOOL_SHARED;
+    if (chunk.tier != UNIPOOL_SMALL)
+      chunk.tier = need->size <= UNIPOOL_LARGEST_MEDIUM ? UNIPOOL_SHARED : UNIPOOL_GROUP;
   } else if (pool->backing.on_the_host && !pool->settings.limit &&
              unipool_heap_is_outgrown(&pool->heap, need)) {
     /* Rising sizes would each leave a pinned chunk behind, which cannot go back yet. */

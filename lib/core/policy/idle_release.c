@@ -4,7 +4,6 @@
 
 #include "lib/core/base/clock.h"
 #include "lib/core/base/options.h"
-#include "lib/core/policy/release.h"
 
 /* The most of the driver's pool that has been in use over the period. */
 static uint64_t note_use(unipool_idle_watch *watch, uint64_t used, uint64_t period) {
@@ -44,5 +43,5 @@ void unipool_idle_release_look(unipool_pool_state *pool, unipool_idle_watch *wat
   }
   keep = unipool_max(keep, note_use(watch, used, period));
   if (totals.reserved >= keep + UNIPOOL_GRANULE)
-    unipool_trim_to(pool, unipool_excess(keep, pool->backing.plain), UNIPOOL_WITHOUT_WAITING);
+    unipool_backing_trim(&pool->backing, unipool_excess(keep, pool->backing.plain));
 }

@@ -45,7 +45,7 @@ void unipool_giving_report(unipool_pool_state *pool, unipool_report *report) {
 /* What adapters hold outside the pool stays, since they would wait for the device to free it. */
 static bool give(unipool_pool_state *pool) {
   unipool_release_finished(pool);
-  unipool_trim_to(pool, reserve_of(pool), UNIPOOL_WITHOUT_WAITING);
+  unipool_trim_to(pool, reserve_of(pool));
   return !pool->backing.pool ||
          !(pool->heap.releasable || pool->backing.confining || pool->order.pending.bytes);
 }

@@ -72,7 +72,7 @@ static bool ask_adapters(shortage *now) {
 }
 
 static bool trim_driver_pool(shortage *now) {
-  unipool_trim_to(now->pool, 0, UNIPOOL_WITHOUT_WAITING);
+  unipool_trim_to(now->pool, 0);
   return true;
 }
 
@@ -174,8 +174,7 @@ static void trim_for_outsiders(unipool_pool_state *pool) {
 unipool_status unipool_recovery_trim(unipool_pool_state *pool) {
   CUresult result = wait_and_release(pool, SIZE_MAX, unipool_deadline(UINT64_MAX)).result;
   /* Natively, freeing pinned memory waits for kernels that nobody has recorded. */
-  if (!result || !pool->backing.on_the_host)
-    UNIPOOL_TRY(unipool_trim_to(pool, 0, UNIPOOL_WITHOUT_WAITING));
+  if (!result || !pool->backing.on_the_host) UNIPOOL_TRY(unipool_trim_to(pool, 0));
   if (!result) trim_for_outsiders(pool);
   return result == CUDA_ERROR_NOT_READY ? UNIPOOL_OK
                                         : unipool_driver_status(result, "waiting for the device");

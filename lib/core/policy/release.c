@@ -1,5 +1,6 @@
 #include "lib/core/policy/release.h"
 
+#include "lib/core/base/clock.h"
 #include "lib/core/memory/confinement.h"
 
 static void lock(unipool_pool_state *pool) {
@@ -27,21 +28,31 @@ static bool can_be_confined(const unipool_chunk *chunk) {
   return chunk->tier != UNIPOOL_SMALL && !unipool_chunk_is_kept(chunk);
 }
 
+static bool has_long_had_much_idle(const unipool_pool_state *pool, unipool_confined *confined) {
+  if (unipool_stamp() - confined->since < UNIPOOL_IDLE_TIME) return false;
+  if (confined->least > unipool_backing_totals(&pool->backing).reserved / UNIPOOL_UNNEEDED_PART)
+    return true;
+  confined->since = unipool_stamp();
+  confined->least = confined->bytes;
+  return false;
+}
+
 /* The driver merges what a lane keeps freeing with what has long been idle, so the monitor never
  * finds the latter old. The lane itself releases it, just before it adds more. */
 static void catch_up(unipool_pool_state *pool, unipool_confined *confined, bool marks) {
-  bool is_overdue = confined && unipool_stamp() - confined->since > UNIPOOL_IDLE_TIME;
-  uint64_t passed = marks || is_overdue ? unipool_marker_set(unipool_pool_devices(pool)) : 0;
+  bool releases = confined && has_long_had_much_idle(pool, confined);
+  uint64_t passed = marks || releases ? unipool_marker_set(unipool_pool_devices(pool)) : 0;
   if (!confined || confined->freed_at >= passed) return;
-  confined->bytes = 0; /* a synchronization of the program's may have released them */
-  if (is_overdue) unipool_confined_release(&pool->backing, confined);
+  confined->unfinished = 0;
+  if (releases) unipool_confined_release(&pool->backing, confined);
 }
 
 /* With `marks`, a marker will tell when the chunks' work has finished, whatever is queued next. */
 static void confine(unipool_pool_state *pool, unipool_shelf *shelf, bool marks) {
   uint32_t epoch;
   if (!UNIPOOL_PEEK(shelf->whole_chunks) || !unipool_pool_confines(pool)) return;
-  unipool_block *whole = unipool_heap_take_chunks(&pool->heap, shelf, can_be_confined, &epoch);
+  unipool_block *whole =
+      unipool_heap_take_chunks(&pool->heap, shelf, can_be_confined, UINT64_MAX, &epoch);
   if (whole) catch_up(pool, unipool_confined_find(&pool->backing, shelf, epoch), marks);
   for (unipool_block *next; whole; whole = next) {
     next = whole->next;
@@ -62,13 +73,14 @@ static bool is_not_exported(const unipool_chunk *chunk) { return !chunk->exporte
 
 static bool is_any(const unipool_chunk *chunk) { return chunk; }
 
-void unipool_give_chunks(unipool_pool_state *pool, unipool_giving which) {
+static void give_chunks(unipool_pool_state *pool, unipool_giving which, uint64_t before) {
   static bool (*const wanted[])(const unipool_chunk *) = {goes_without_waiting, is_not_exported,
                                                           is_any};
   unipool_heap *heap = &pool->heap;
   uint32_t epoch;
   if (!UNIPOOL_PEEK(heap->fenced.whole_chunks)) return;
-  unipool_block *whole = unipool_heap_take_chunks(heap, &heap->fenced, wanted[which], &epoch);
+  unipool_block *whole =
+      unipool_heap_take_chunks(heap, &heap->fenced, wanted[which], before, &epoch);
   if (!whole) return;
   for (unipool_block *next; whole; whole = next) {
     next = whole->next;
@@ -81,6 +93,10 @@ void unipool_give_chunks(unipool_pool_state *pool, unipool_giving which) {
   unipool_backing_settle(&pool->backing);
 }
 
+void unipool_give_chunks(unipool_pool_state *pool, unipool_giving which) {
+  give_chunks(pool, which, UINT64_MAX);
+}
+
 static void release(unipool_pool_state *pool, uint64_t before, unipool_release_depth depth,
                     const unipool_shelf *spared) {
   for (int index = 0; index < UNIPOOL_PRIVATE_STREAMS && depth != UNIPOOL_ORPHANS; index++) {
@@ -89,7 +105,7 @@ static void release(unipool_pool_state *pool, uint64_t before, unipool_release_d
       unipool_confined_release(&pool->backing, each);
   }
   unipool_heap_release(&pool->heap, before, depth, spared);
-  unipool_give_chunks(pool, UNIPOOL_WITHOUT_WAITING);
+  give_chunks(pool, UNIPOOL_WITHOUT_WAITING, before);
 }
 
 void unipool_release(unipool_pool_state *pool, uint64_t before, unipool_release_depth depth) {
@@ -118,6 +134,7 @@ void unipool_release_over_bound(unipool_pool_state *pool, bool surely) {
   if (unipool_pool_enter(pool, &scope)) return;
   if (surely) lock(pool);
   if (surely || try_lock(pool)) {
+    unipool_pending_collect(&pool->order.pending, &pool->heap);
     confine_all(pool);
     if (unipool_is_over_bound(pool, unipool_lanes_totals(&pool->lanes).binned) ||
         UNIPOOL_PEEK(pool->backing.spilled)) {
@@ -147,13 +164,17 @@ void unipool_release_for(unipool_pool_state *pool, const unipool_need *need) {
                  pool->backing.confining > (confined && !own_too ? 1 : 0);
   bool wanted = has_any && (own_too || own_idle < need->size);
   if (!wanted && !UNIPOOL_PEEK(pool->heap.idle[UNIPOOL_FOR_NOBODY])) return;
-  release(pool, unipool_marker_glance(unipool_pool_devices(pool)),
-          wanted ? UNIPOOL_EMPTY_CHUNKS : UNIPOOL_ORPHANS, own_too ? NULL : own);
+  uint64_t now = unipool_now();
+  if (now < pool->supply.next_glance && need->size < much) return;
+  uint64_t stamp = unipool_stamp();
+  uint64_t passed = unipool_marker_glance(unipool_pool_devices(pool));
+  pool->supply.next_glance = passed > stamp ? 0 : now + UNIPOOL_BETWEEN_GLANCES;
+  release(pool, passed, wanted ? UNIPOOL_EMPTY_CHUNKS : UNIPOOL_ORPHANS, own_too ? NULL : own);
 }
 
-unipool_status unipool_trim_to(unipool_pool_state *pool, uint64_t keep, unipool_giving which) {
+unipool_status unipool_trim_to(unipool_pool_state *pool, uint64_t keep) {
   lock(pool);
-  unipool_give_chunks(pool, which);
+  unipool_give_chunks(pool, UNIPOOL_WITHOUT_WAITING);
   unipool_status status = unipool_backing_trim(&pool->backing, keep);
   unlock(pool);
   return status;

@@ -44,7 +44,8 @@ typedef enum unipool_giving {
 /* Gives the driver the empty chunks that are open to anyone. The caller holds the supply lock. */
 void unipool_give_chunks(unipool_pool_state *pool, unipool_giving which);
 
-/* Does so, and has the driver's pool give the device all released memory but `keep`. */
-unipool_status unipool_trim_to(unipool_pool_state *pool, uint64_t keep, unipool_giving which);
+/* Does so without waiting, and has the driver's pool give the device all released memory but
+ * `keep`. */
+unipool_status unipool_trim_to(unipool_pool_state *pool, uint64_t keep);
 
 #endif /* UNIPOOL_CORE_POLICY_RELEASE_H_ */
