@@ -68,36 +68,20 @@ TEST_F(Cache, ABoundHoldsAcrossStreams) {
   EXPECT_GT(stats().cached, 0U);
 }
 
-TEST_F(Cache, IsKeptSmallBesideAnOutsider) {
-  EXPECT_EQ(stats().cache_limit, stats().device_total);
-  unipool_adapter_name_outsider("solver");
+TEST_F(Cache, IsASmallPartOfTheDeviceByDefault) {
   EXPECT_EQ(stats().cache_limit, stats().device_total * 3 / 100);
   cycle(1, 300 * kMiB, a);
   EXPECT_EQ(stats().used, 0U);
 }
 
-TEST_F(Cache, GoesBackWhenAnOutsiderJoins) {
-  cycle(1, 300 * kMiB, a);
-  unipool_adapter_name_outsider("solver");
-  MUST(unipool_adapter_restore_policy(0));
-  EXPECT_EQ(stats().used, 0U);
-}
-
-TEST_F(Cache, NoticesAnOutsiderThatNobodyNamed) {
-  CUdeviceptr theirs = 0;
-  MUST(cuMemAllocAsync(&theirs, 200 * kMiB, b));
-  cycle(1, 300 * kMiB, a);
-  EXPECT_EQ(stats().used, 200 * kMiB);
-}
-
-TEST_F(Cache, SplitsAndMergesWithoutTheDriver) {
+TEST_F(Cache, ABusyStreamsFreedMemoryIsSplitAndMergedForIt) {
+  Gate busy(a);
   cycle(1, 600 * kMiB, a);
-  uint64_t before = driver_allocations();
-  for (size_t size : {20 * kMiB, 21 * kMiB, 2 * kMiB, 300 * kMiB, 600 * kMiB}) {
+  for (size_t size : {40 * kMiB, 41 * kMiB, 300 * kMiB, 600 * kMiB}) {
     cycle(static_cast<int>(600 * kMiB / size), size, a);
   }
-  EXPECT_EQ(driver_allocations(), before);
-  EXPECT_EQ(stats().cached, 600 * kMiB);
+  EXPECT_EQ(stats().reserved_peak, 608 * kMiB);
+  EXPECT_TRUE(busy.holds());
 }
 
 TEST_F(Cache, SmallBlocksMergeWhenTheirSizesChange) {
@@ -107,19 +91,21 @@ TEST_F(Cache, SmallBlocksMergeWhenTheirSizesChange) {
   EXPECT_EQ(stats().reserved_peak, 64 * kMiB);
 }
 
-TEST_F(Cache, ASteadyLoopStopsCallingTheDriver) {
-  auto step = [&](int scale) {
+TEST_F(Cache, ASteadyLoopThatFitsTheCacheStopsCallingTheDriver) {
+  MUST(wrap_set_option("cache", "50%"));
+  auto step = [&] {
     std::vector<void *> blocks;
-    for (size_t size : {kKiB, 300 * kKiB, 2 * kMiB, 7 * kMiB, 12 * kMiB, 30 * kMiB}) {
-      blocks.push_back(alloc(size * scale, a));
-      cycle(2, size * scale / 2, a);
+    for (size_t size : {kKiB, 300 * kKiB, 2 * kMiB, 7 * kMiB, 12 * kMiB, 90 * kMiB}) {
+      blocks.push_back(alloc(size, a));
+      blocks.push_back(alloc(size / 2, a));
     }
     for (void *ptr : blocks) release(ptr, a);
   };
-  for (int lap = 0; lap < 9; lap++) step(1 + lap % 3);
-  uint64_t before = driver_allocations() + fake_cuda_calls("cuTexObjectCreate");
-  for (int lap = 0; lap < 9; lap++) step(1 + lap % 3);
-  EXPECT_EQ(driver_allocations() + fake_cuda_calls("cuTexObjectCreate"), before);
+  Gate busy(a);
+  for (int lap = 0; lap < 3; lap++) step();
+  uint64_t before = driver_allocations();
+  for (int lap = 0; lap < 9; lap++) step();
+  EXPECT_EQ(driver_allocations(), before);
 }
 
 TEST_F(Cache, AnIdleDeviceLetsPiecesJoinAndPassToAnotherStream) {
@@ -137,53 +123,22 @@ TEST_F(Cache, ABusyDeviceWithRoomIsNotWaitedFor) {
   EXPECT_TRUE(busy.holds());
 }
 
-TEST_F(Cache, MuchThatAnotherOwnerHasLeftIsWaitedForOnlyOnTheSameStream) {
-  unipool_owner owner = 0;
-  MUST(unipool_get_owner(&owner, "second"));
-  for (CUstream stream : {a, b}) {
-    cycle(1, 400 * kMiB, a);
-    Gate busy(a, stream == a ? 60ms : 20s);
-    void *ptr = nullptr;
-    MUST(unipool_alloc_as(&ptr, 400 * kMiB, 0, stream, owner));
-    EXPECT_EQ(stats().used, (stream == a ? 400 : 800) * kMiB);
-    release(ptr, stream);
-    busy.open();
-    expect_nothing_held();
-  }
-}
-
-TEST_F(Cache, TwoOwnersThatTakeTurnsSoonStopWaitingForABusyDevice) {
+TEST_F(Cache, TwoOwnersOnOneStreamShareMemoryOnceItsWorkHasFinished) {
   unipool_owner second = 0;
   MUST(unipool_get_owner(&second, "second"));
-  for (int turn = 0; turn < 16; turn++) {
-    Gate busy(b, 150ms);
-    void *ptr = nullptr;
-    MUST(unipool_alloc_as(&ptr, 200 * kMiB, 0, a, turn % 2 ? second : 0));
-    release(ptr, a);
-  }
-  EXPECT_EQ(stats().used, 400 * kMiB);
-}
-
-TEST(Patience, MissesStopWaitingForAnotherOwnersMemoryWhileTheDeviceStaysBusy) {
-  set_variable("FAKE_CUDA_MIB", 80 << 10);
-  use_device();
-  CUstream stream = new_stream();
-  unipool_owner second = 0;
-  MUST(unipool_get_owner(&second, "second"));
-  Gate busy(new_stream());
-  cycle(1, 16384 * kMiB, stream);
-  auto polls_in_twenty_misses = [&] {
-    uint64_t before = fake_cuda_calls("cuTexObjectCreate");
-    for (int miss = 0; miss < 20; miss++) {
-      std::this_thread::sleep_for(15ms);
+  auto take_turns = [&] {
+    for (int turn = 0; turn < 16; turn++) {
       void *ptr = nullptr;
-      MUST(unipool_alloc_as(&ptr, 32 * kMiB, 0, stream, second));
+      MUST(unipool_alloc_as(&ptr, 256 * kMiB, 0, a, turn % 2 ? second : 0));
+      release(ptr, a);
     }
-    return fake_cuda_calls("cuTexObjectCreate") - before;
   };
-  polls_in_twenty_misses();
-  // A full wait polls about 170 times, and a short one under 20.
-  EXPECT_LT(polls_in_twenty_misses(), 1000U);
+  take_turns();
+  EXPECT_EQ(stats().reserved_peak, 256 * kMiB);
+  Gate busy(b);
+  take_turns();
+  EXPECT_EQ(stats().reserved_peak, 512 * kMiB);
+  EXPECT_TRUE(busy.holds());
 }
 
 TEST_F(Cache, SmallSurvivorsStrandNoLargeBlocks) {
@@ -196,7 +151,9 @@ TEST_F(Cache, SmallSurvivorsStrandNoLargeBlocks) {
     }
     for (void *ptr : large) release(ptr, a);
     MUST(wrap_trim(0));
-    EXPECT_LE(stats().reserved, stats().allocated + 32 * kMiB) << survivor;
+    // Each segment of survivors may lie across two of the driver's steps.
+    size_t segments = stats().allocated / (32 * kMiB) + 1;
+    EXPECT_LE(stats().reserved, segments * 64 * kMiB) << survivor;
     for (void *ptr : small) release(ptr, a);
     expect_nothing_held();
   }

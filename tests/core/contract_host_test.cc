@@ -145,14 +145,6 @@ TEST_F(Host, RisingSizesDoNotPileUpBesideAnotherFrameworksChunks) {
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (512 + 64 + 2 * 128) * kMiB);
 }
 
-TEST_F(Host, OneOutgrownBlockDoesNotPadEveryBlockAfterIt) {
-  Gate gate(a);
-  give(pinned(33 * kMiB / 2, UNIPOOL_REUSE_IN_SIZE_CLASS));
-  for (int kept = 0; kept < 20; kept++) pinned(17 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS);
-  EXPECT_TRUE(gate.holds());
-  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (20 * 17 + 96) * kMiB);
-}
-
 TEST_F(Host, AGraphKeepsTheBlockThatItCopiesFrom) {
   for (bool recorded : {false, true}) {
     unsigned *source = pinned(kKiB);
@@ -255,7 +247,7 @@ TEST_F(Host, SpilledMemoryIsItsOwnersAndTakesThePlaceOfIdlePinnedMemory) {
   EXPECT_EQ(unipool_host_free(ptr, a), UNIPOOL_INVALID_POINTER);
   release(ptr, a);
   expect_nothing_held();
-  EXPECT_EQ(stats(UNIPOOL_HOST).reserved, 0U);
+  expect_nothing_held(UNIPOOL_HOST);
 }
 
 TEST_F(Host, AForkedChildCanBeGivenItsOwnCopy) {

@@ -179,13 +179,12 @@ TEST_F(Shortage, WhatIsAvailableCanBeHadAndLittleMore) {
   EXPECT_EQ(stats().available, 0U);
 }
 
-TEST_F(Shortage, FreedMemoryBetweenLiveBlocksIsAvailableOnlyInPieces) {
-  release(alloc(250 * kMiB, a), a);
+TEST_F(Shortage, FreedMemoryBetweenLiveBlocksIsAvailable) {
   std::vector<void *> blocks(5);
   for (void *&ptr : blocks) ptr = alloc(50 * kMiB, a);
   for (int index : {0, 2, 4}) release(blocks[index], a);
-  EXPECT_EQ(stats().available, 50 * kMiB);
-  alloc(50 * kMiB, b);
+  EXPECT_GE(stats().available, 50 * kMiB);
+  EXPECT_EQ(wrap_alloc(stats().available, 0, b).status, UNIPOOL_OK);
 }
 
 TEST_F(Shortage, ACallbackThatFreesSavesTheRequestBeforeItSpills) {

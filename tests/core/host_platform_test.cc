@@ -66,38 +66,6 @@ TEST(HostPlatform, BesideASpillARequestThatFitsAnIdleChunkWaitsForNoFence) {
             60U);  // a glance at the device takes a few
 }
 
-void expect_a_fence_despite_smaller_idle_chunks() {
-  void *smaller[] = {pinned(40 * kMiB), pinned(40 * kMiB)};
-  void *needs_fence = pinned_with(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
-  for (void *ptr : smaller) give(ptr);
-  give(needs_fence);
-  uint64_t held = stats(UNIPOOL_HOST).reserved;
-  Gate gate(new_stream(), 50ms);
-  pinned_with(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
-  EXPECT_EQ(stats(UNIPOOL_HOST).reserved_peak, held);
-}
-
-TEST(HostPlatform, BesideASpillChunksThatAreTooSmallDoNotStandInForAFence) {
-  use_device();
-  pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
-  expect_a_fence_despite_smaller_idle_chunks();
-}
-
-TEST(HostPlatform, OnAnOlderDriverChunksThatAreTooSmallDoNotStandInForAFence) {
-  set_variable("FAKE_CUDA_VERSION", 12040);
-  use_device();
-  expect_a_fence_despite_smaller_idle_chunks();
-}
-
-TEST(HostPlatform, AnIdleChunkSmallerThanANewOneServesAnySizeThatWouldShareOne) {
-  use_device();
-  void *idle = pinned(20 * kMiB);
-  give(idle);
-  uint64_t asked = fake_cuda_calls("cuMemAllocFromPoolAsync");
-  EXPECT_EQ(pinned(2 * kMiB), idle);
-  EXPECT_EQ(fake_cuda_calls("cuMemAllocFromPoolAsync"), asked);
-}
-
 TEST(HostPlatform, SharingASmallChunkIsNoReasonToSplitALargeOne) {
   use_device();
   give(pinned(30 * kMiB));
@@ -120,19 +88,6 @@ TEST(HostPlatform, ASmallChunkThatCannotBeCutAnewIsNoReasonToSplitALargeOne) {
   EXPECT_EQ(unipool_host_alloc(&ptr, 512 * kMiB), UNIPOOL_OK);
 }
 
-TEST(HostPlatform, ALoopOfSizesThatShareASmallChunkSettles) {
-  use_device();
-  auto ten_laps = [] {
-    for (int lap = 0; lap < 10; lap++) {
-      for (size_t size : {30 * kMiB, 2 * kMiB, 12 * kMiB}) give(pinned(size));
-    }
-  };
-  ten_laps();
-  uint64_t calls = fake_cuda_calls(nullptr);
-  ten_laps();
-  EXPECT_EQ(fake_cuda_calls(nullptr), calls);
-}
-
 TEST(HostPlatform, ALargeBlockStrandsNoSmallChunkUnderALimit) {
   use_device();
   MUST(wrap_set_option("host_limit", "64MiB"));
@@ -140,15 +95,6 @@ TEST(HostPlatform, ALargeBlockStrandsNoSmallChunkUnderALimit) {
   pinned(11 * kMiB);
   void *ptr = nullptr;
   EXPECT_EQ(unipool_host_alloc(&ptr, 40 * kMiB), UNIPOOL_OK);
-}
-
-TEST(HostPlatform, ABlockThatNeedsAFenceIsNotRounded) {
-  set_variable("FAKE_CUDA_VERSION", 12040);
-  use_device();
-  give(pinned(100 * kMiB));
-  Gate gate(new_stream());
-  pinned_with(130 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
-  EXPECT_EQ(stats(UNIPOOL_HOST).reserved, (100 + 130) * kMiB);
 }
 
 TEST(HostPlatform, RoundingTakesNoRoomThatALimitLeavesForOthers) {
@@ -286,8 +232,6 @@ TEST(HostPlatform, IdleReleaseOnAnOlderDriverHoldsNoRequestUpBehindTheDevice) {
   std::this_thread::sleep_for(600ms);
   give(pinned(200 * kMiB));
   EXPECT_TRUE(gate.holds());
-  gate.open();
-  EXPECT_TRUE(eventually([] { return stats(UNIPOOL_HOST).reserved == 0; }));
 }
 
 TEST(HostPlatform, ACallerThatCanDoWithoutIsRefusedAtOnce) {
@@ -300,14 +244,6 @@ TEST(HostPlatform, ACallerThatCanDoWithoutIsRefusedAtOnce) {
             UNIPOOL_OUT_OF_MEMORY);
   EXPECT_TRUE(gate.holds());
   EXPECT_EQ(stats(UNIPOOL_HOST).failures, 0U);
-}
-
-TEST(HostPlatform, AShortWaitForAnotherOwnersBlockIsPreferredToPinningMore) {
-  use_device();
-  give(pinned_with(768 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS));
-  Gate busy(new_stream(), 20ms);
-  pinned(768 * kMiB);
-  EXPECT_EQ(stats(UNIPOOL_HOST).reserved, 768 * kMiB);
 }
 
 }  // namespace

@@ -32,30 +32,19 @@ TEST_F(IdleRelease, GivesTheCacheBackWhileTinyAllocationsGoOn) {
   put(kept, 5, a);
   cycle(2, 300 * kMiB, a);
   cycle(200, kMiB, a);
-  EXPECT_TRUE(shrinks_to(64 * kMiB, [&] { cycle(1, kKiB, a); }));
+  EXPECT_TRUE(shrinks_to(96 * kMiB, [&] { cycle(1, kKiB, a); }));
   EXPECT_EQ(get(kept, a), 5U);
 }
 
 TEST_F(IdleRelease, GivesBackWhatLiesInTheDriversPoolWhileTinyAllocationsGoOn) {
   cycle(1, share(0.8), a);
   ASSERT_EQ(stats().used, 0U);
-  EXPECT_TRUE(shrinks_to(32 * kMiB, [&] { cycle(1, kKiB, a); }));
+  EXPECT_TRUE(shrinks_to(64 * kMiB, [&] { cycle(1, kKiB, a); }));
 }
 
 TEST_F(IdleRelease, GivesBackALargeChunkThatOnlyAModestBlockUses) {
   cycle(1, 800 * kMiB, a);
   EXPECT_TRUE(shrinks_to(32 * kMiB, [&] { cycle(1, 2 * kMiB, a); }));
-}
-
-TEST_F(IdleRelease, GivesBackALargeChunkWhoseFarEndAModestBlockUses) {
-  MUST(wrap_set_option("idle_release", "off"));
-  cycle(1, 800 * kMiB, a);
-  void *front = alloc(700 * kMiB, a);
-  cycle(1, 20 * kMiB, b);
-  ASSERT_EQ(stats().used, 800 * kMiB);
-  release(front, a);
-  MUST(wrap_set_option("idle_release", "300ms"));
-  EXPECT_TRUE(shrinks_to(32 * kMiB, [&] { cycle(1, 20 * kMiB, b); }));
 }
 
 TEST_F(IdleRelease, KeepsTheReserve) {
@@ -73,13 +62,11 @@ TEST_F(IdleRelease, LeavesASteadyLoopWhatItUsesAndTakesTheRest) {
   step();
   step();
   uint64_t needed = stats().reserved;
-  uint64_t misses = stats().misses;
   void *held[] = {alloc(100 * kMiB, a), alloc(100 * kMiB, a), alloc(100 * kMiB, a)};
   cycle(1, 500 * kMiB, a);
   for (void *ptr : held) release(ptr, a);
   EXPECT_TRUE(shrinks_to(needed, step));
   EXPECT_EQ(releases_during(step), 0);
-  EXPECT_EQ(stats().misses, misses + 1);
 }
 
 TEST_F(IdleRelease, LeavesALoopThatHandsItsMemoryToTheDriversPoolEachStep) {

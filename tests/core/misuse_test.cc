@@ -114,6 +114,7 @@ TEST(StandIn, CatchesTheReuseOfABlockWhoseOtherStreamWasNotRecorded) {
 TEST(StandIn, CatchesAnEarlyFreeAndADeadStream) {
   EXPECT_DEATH(after_a_write_on_a_second_stream([](void *ptr, CUstream first, CUstream) {
                  cuMemFreeAsync(address(ptr), first);
+                 cuStreamSynchronize(first);
                }),
                "before earlier work");
   EXPECT_DEATH(after_a_write_on_a_second_stream([](void *ptr, CUstream, CUstream second) {

@@ -92,7 +92,7 @@ TEST(Options, TheThresholdReachesThePoolAndIsRestored) {
   MUST(cuMemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold));
   MUST(unipool_adapter_restore_policy(0));
   MUST(cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold));
-  EXPECT_EQ(threshold, 1536 * kMiB);
+  EXPECT_EQ(threshold, 2 * kGiB);
   MUST(wrap_set_option("release_threshold", "50%"));
   MUST(cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold));
   EXPECT_EQ(threshold, kGiB);

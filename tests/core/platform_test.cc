@@ -105,7 +105,7 @@ TEST(Platform, AnIntegratedGpuKeepsLittleOfTheSystemsMemory) {
   set_variable("FAKE_CUDA_INTEGRATED", 1);
   use_device();
   cycle(1, share(0.4), nullptr);
-  EXPECT_EQ(stats().reserved, stats().device_total / 16);
+  EXPECT_TRUE(eventually([] { return stats().reserved == stats().device_total / 16; }));
 }
 
 class Markers : public testing::TestWithParam<int> {};

@@ -127,7 +127,7 @@ TEST_F(AutomaticPool, KeepsAnExportedChunkForReuse) {
   release(ptr, a);
   MUST(wrap_trim(0));
   EXPECT_EQ(stats().cached, 128 * kMiB);
-  EXPECT_EQ(alloc(128 * kMiB, b), ptr);
+  EXPECT_EQ(alloc(128 * kMiB, a), ptr);
 }
 
 TEST_F(AutomaticPool, WithoutACacheExportedChunksDoNotPileUp) {

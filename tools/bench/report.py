@@ -68,6 +68,7 @@ TARGETS = [
     Target("graph_and_cupy_held", "graph and CuPy: card held", ("separate_pools",), 1, 1),
     Target("graph_and_cupy_held", "the same, over the larger one", ("larger_alone",), aim=1),
     Target("pipeline_held", "three frameworks: card held", ("separate_pools",), 0.50),
+    Target("pipeline_synced_held", "the same, a wait after each", ("separate_pools",), 0.50),
     Target("lap_time", "a lap at 65%", ("fills_alone",), 1.1, 1.1),
     Target("cupy_empty", "cupy.empty", ("cupy_pool",), 0.82, 0.80),
     Target("cupy_small_operations", "small CuPy operations", ("cupy_pool",), 0.99, 0.80),

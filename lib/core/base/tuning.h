@@ -41,8 +41,8 @@
 
 /* How long a marker is given to come back, in case the device is idle. */
 #define UNIPOOL_GLANCE (15 * UNIPOOL_MICROSECOND)
-/* Requests spend at most a hundredth or so of their time on finding a device busy. */
-#define UNIPOOL_BETWEEN_GLANCES UNIPOOL_MILLISECOND
+/* After finding the device busy, requests do not look again for this long. */
+#define UNIPOOL_BETWEEN_GLANCES (500 * UNIPOOL_MICROSECOND)
 /* Markers thin out once this many have stayed away. */
 #define UNIPOOL_MOST_MARKERS 50000
 /* Events that are kept for each device. A step's worth of copies seldom needs more at once. */

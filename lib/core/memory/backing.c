@@ -96,13 +96,12 @@ static void discard(CUdeviceptr address, CUstream stream) {
   if (unipool_cuda.pool_free(address, stream)) unipool_cuda.pool_free(address, stream);
 }
 
-/* The policies are set each time, since another of the pool's users may have changed them. A query
- * shows that the memory is ready, and unlike a synchronization it releases nothing. */
+/* A query shows that the memory is ready, and unlike a synchronization it releases nothing. */
 static CUresult take_from_pool(const unipool_backing *backing, CUdeviceptr *address, size_t size,
                                CUstream stream) {
   bool confining = backing->confining;
   CUresult result =
-      unipool_backing_allow_reuse(backing, confining ? UNIPOOL_NO_REUSE : UNIPOOL_FINISHED_REUSE);
+      confining ? CUDA_SUCCESS : unipool_backing_allow_reuse(backing, UNIPOOL_FINISHED_REUSE);
   if (!result) result = unipool_cuda.pool_alloc(address, size, backing->pool, stream);
   if (!confining) unipool_backing_allow_reuse(backing, UNIPOOL_ANY_REUSE);
   if (result) return result;
@@ -127,7 +126,7 @@ static CUresult pin(unipool_backing *backing, unipool_chunk *chunk) {
                                             CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
   if (result) return result;
   chunk->kind = UNIPOOL_FROM_HOST;
-  if (chunk->tier == UNIPOOL_WHOLE) chunk->tier = UNIPOOL_SHARED;
+  if (chunk->tier == UNIPOOL_WHOLE) chunk->tier = UNIPOOL_SPLIT;
   chunk->address = (uintptr_t)on_host;
   backing->plain += chunk->size;
   unipool_backing_note_peaks(backing);

@@ -35,8 +35,9 @@ typedef enum unipool_memory_kind {
 /* How a chunk is used. Small blocks have chunks of their own, as on the frameworks' allocators. */
 typedef enum unipool_tier {
   UNIPOOL_SMALL,
-  UNIPOOL_SHARED, /* by larger blocks: medium ones, or any if the driver cannot place them */
+  UNIPOOL_MEDIUM,
   UNIPOOL_GROUP,  /* by a few large blocks that are each under a granule */
+  UNIPOOL_SPLIT,  /* by medium and large blocks, where the driver cannot place them */
   UNIPOOL_WHOLE,  /* by one large block at a time, of just its size */
   UNIPOOL_SINGLE, /* a chunk that holds one block and is never reused */
   UNIPOOL_TIERS

@@ -19,7 +19,8 @@ bool unipool_confine(unipool_backing *backing, const unipool_block *whole,
                      const struct unipool_shelf *home, uint32_t epoch) {
   unipool_confined *confined = unipool_confined_find(backing, home, epoch);
   if (!confined) confined = unipool_confined_find(backing, NULL, 0);
-  if (!confined || unipool_backing_allow_reuse(backing, UNIPOOL_NO_REUSE)) return false;
+  if (!confined || (!backing->confining && unipool_backing_allow_reuse(backing, UNIPOOL_NO_REUSE)))
+    return false;
   if (!confined->home) {
     *confined = (unipool_confined){home, epoch, .since = unipool_stamp()};
     backing->confining++;

@@ -160,8 +160,8 @@ static unipool_block *find(unipool_heap *heap, const unipool_shelf *own, size_t 
   bool small = size <= UNIPOOL_LARGEST_SMALL;
   unipool_block *found = small ? NULL : better_fit(own, fenced, UNIPOOL_WHOLE, size);
   if (found && found->size == size) return found;
-  found = size > UNIPOOL_LARGEST_MEDIUM ? better_fit(own, fenced, UNIPOOL_GROUP, size) : NULL;
-  if (!found) found = better_fit(own, fenced, small ? UNIPOOL_SMALL : UNIPOOL_SHARED, size);
+  found = better_fit(own, fenced, unipool_tier_for(size), size);
+  if (!found && !small) found = better_fit(own, fenced, UNIPOOL_SPLIT, size);
   for (unipool_tier tier = 0; !found && reach == UNIPOOL_ANY_TIER && tier < UNIPOOL_WHOLE; tier++)
     found = best_fit(fenced, tier, size);
   return found;
@@ -198,7 +198,7 @@ unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_need *need,
 
 bool unipool_heap_is_outgrown(unipool_heap *heap, const unipool_need *need) {
   lock(heap);
-  const unipool_block *block = best_fit(own_shelf(need), UNIPOOL_SHARED, need->size / 2);
+  const unipool_block *block = best_fit(own_shelf(need), UNIPOOL_SPLIT, need->size / 2);
   while (block && block->size != block->chunk->size) block = unipool_shelf_next(block);
   unlock(heap);
   return block;
@@ -252,7 +252,7 @@ void unipool_heap_put_stamped(unipool_heap *heap, unipool_block *block) {
 
 /* Its one block is not on a shelf, so the tier may change. */
 static void let_split(unipool_chunk *chunk) {
-  if (chunk->tier == UNIPOOL_WHOLE) chunk->tier = UNIPOOL_SHARED;
+  if (chunk->tier == UNIPOOL_WHOLE) chunk->tier = UNIPOOL_SPLIT;
 }
 
 void unipool_heap_note_capture(unipool_heap *heap) {

@@ -34,6 +34,13 @@ static inline bool unipool_need_is_a_lanes(const unipool_need *need) {
   return need->home && need->home->kind == UNIPOOL_FOR_A_STREAM;
 }
 
+/* Where blocks of this size share a chunk. */
+static inline unipool_tier unipool_tier_for(size_t size) {
+  return size <= UNIPOOL_LARGEST_SMALL    ? UNIPOOL_SMALL
+         : size <= UNIPOOL_LARGEST_MEDIUM ? UNIPOOL_MEDIUM
+                                          : UNIPOOL_GROUP;
+}
+
 /* Such a chunk does not go back to the driver merely because it is empty. */
 static inline bool unipool_chunk_is_kept(const unipool_chunk *chunk) {
   return UNIPOOL_PEEK(chunk->exported) || UNIPOOL_PEEK(chunk->in_a_capture);

@@ -32,7 +32,7 @@ static unipool_chunk exact_chunk(const unipool_pool_state *pool, const unipool_n
   chunk.tier = need->as_device_memory || !pool->settings.cache_limit ? UNIPOOL_SINGLE
                : need->size <= UNIPOOL_LARGEST_SMALL                 ? UNIPOOL_SMALL
                : driver_places(pool, need)                           ? UNIPOOL_WHOLE
-                                                                     : UNIPOOL_SHARED;
+                                                                     : UNIPOOL_SPLIT;
   return chunk;
 }
 
@@ -41,13 +41,12 @@ static unipool_chunk ample_chunk(unipool_pool_state *pool, const unipool_need *n
   if (chunk.tier == UNIPOOL_SINGLE) return chunk;
   if (needs_neighbours(pool, need->size)) {
     chunk.size = shared_chunk_size(pool, need->size);
-    if (chunk.tier != UNIPOOL_SMALL)
-      chunk.tier = need->size <= UNIPOOL_LARGEST_MEDIUM ? UNIPOOL_SHARED : UNIPOOL_GROUP;
+    chunk.tier = unipool_tier_for(need->size);
   } else if (pool->backing.on_the_host && !pool->settings.limit &&
              unipool_heap_is_outgrown(&pool->heap, need)) {
     /* Rising sizes would each leave a pinned chunk behind, which cannot go back yet. */
     chunk.size = (size_t)1 << unipool_doublings(need->size);
-    chunk.tier = UNIPOOL_SHARED;
+    chunk.tier = UNIPOOL_SPLIT;
   }
   return chunk;
 }
@@ -99,16 +98,17 @@ static void undo(unipool_pool_state *pool, unipool_confined *own, const unipool_
 static CUresult take(unipool_pool_state *pool, unipool_chunk *chunk, unipool_confined *own,
                      unipool_effort effort) {
   unipool_backing *backing = &pool->backing;
-  unipool_totals totals = unipool_backing_totals(backing);
-  if (!limit_allows(pool, totals.used, chunk->size, effort) ||
-      !has_room(pool, totals, chunk->size, own, effort))
-    return CUDA_ERROR_OUT_OF_MEMORY;
+  /* A loop's usual request is for memory that it has just freed, and needs no figures. */
+  if (pool->settings.limit || !own || own->unfinished < chunk->size) {
+    unipool_totals totals = unipool_backing_totals(backing);
+    if (!limit_allows(pool, totals.used, chunk->size, effort) ||
+        !has_room(pool, totals, chunk->size, own, effort))
+      return CUDA_ERROR_OUT_OF_MEMORY;
+  }
   CUresult result = own ? unipool_confined_take(backing, own, chunk)
                         : unipool_backing_take(backing, chunk, pool->device->own_stream);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY)
-    unipool_backing_trim(backing, totals.reserved - backing->plain);
   if (result) return result;
-  unipool_peak_raise(&pool->supply.most_used, totals.used + chunk->size);
+  unipool_peak_raise(&pool->supply.most_used, backing->on_card + backing->plain);
   if (!pool->settings.limit || chunk->kind != UNIPOOL_FROM_POOL) return CUDA_SUCCESS;
 
   /* The driver grows rather than join holes that work may still be using. */
@@ -143,7 +143,9 @@ static unipool_status grow(unipool_pool_state *pool, const unipool_need *need,
     result = take(pool, &chunk, own, effort);
   }
   UNIPOOL_TRY(unipool_driver_status(result, "allocating"));
-  if ((*block = unipool_heap_grow(&pool->heap, &chunk, need, own))) return UNIPOOL_OK;
+  /* What was added for rising sizes must still be there when the next one comes. */
+  bool keeps_the_rest = own || (chunk.tier == UNIPOOL_SPLIT && unipool_need_is_a_lanes(need));
+  if ((*block = unipool_heap_grow(&pool->heap, &chunk, need, keeps_the_rest))) return UNIPOOL_OK;
   undo(pool, own, &chunk);
   return unipool_fail_host_memory();
 }

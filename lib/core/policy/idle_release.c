@@ -34,7 +34,8 @@ static uint64_t find_terms(const unipool_pool_state *pool, unipool_totals totals
 
 void unipool_idle_release_look(unipool_pool_state *pool, unipool_idle_watch *watch) {
   unipool_totals totals = unipool_backing_totals(&pool->backing);
-  uint64_t used = unipool_max(totals.used, atomic_exchange(&pool->supply.most_used, 0));
+  uint64_t used = unipool_max(totals.used, atomic_exchange(&pool->supply.most_used, 0) +
+                                               unipool_backing_outside(&pool->backing, totals));
   uint64_t keep;
   uint64_t period = find_terms(pool, totals, &keep);
   if (!period || !watch->part_began) {

@@ -19,7 +19,7 @@ typedef struct unipool_supply_state {
   pthread_mutex_t lock;
   uint64_t next_glance;
   uint64_t reserved;          /* under a limit, after the pool last grew */
-  _Atomic uint64_t most_used; /* of the driver's pool, since idle_release.c last looked */
+  _Atomic uint64_t most_used; /* by us, since idle_release.c last looked */
 } unipool_supply_state;
 
 /* recovery.c. */

@@ -153,9 +153,12 @@ void unipool_release_for(unipool_pool_state *pool, const unipool_need *need) {
   if (own) confine(pool, own, false);
   const unipool_confined *confined = unipool_confined_for(&pool->backing, need);
   uint64_t own_idle = confined ? confined->bytes : 0;
-  uint64_t reserved = unipool_backing_totals(&pool->backing).reserved;
-  uint64_t much = reserved / UNIPOOL_SLACK_PART;
   uint64_t limit = pool->settings.limit;
+  uint64_t reserved =
+      limit ? unipool_backing_totals(&pool->backing).reserved
+            : unipool_pool_counter(pool->backing.pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+                                   pool->backing.on_card);
+  uint64_t much = reserved / UNIPOOL_SLACK_PART;
   bool own_too = own_idle + (own ? UNIPOOL_PEEK(own->whole_chunks) : 0) + need->size >= much ||
                  (limit && reserved + need->size > limit);
   unipool_lanes_empty_bins_over(&pool->lanes, unipool_max(much, UNIPOOL_GRANULE));

@@ -54,8 +54,10 @@ def pipeline() -> Sample:
     train = models.trainer(model, lambda batch: model(batch).float().square().mean())
     score = jax.jit(lambda x: jax.numpy.stack([jax.numpy.tanh(x * k) for k in range(8)]))
 
-    def lap(count: int, look: Callable[[], None]) -> None:
+    def lap(count: int, look: Callable[[], None], synced: bool = False) -> None:
         features = _features(count)
+        if synced:
+            torch.cuda.synchronize()
         look()
         train(torch.from_dlpack(features))
         torch.cuda.synchronize()
@@ -65,9 +67,13 @@ def pipeline() -> Sample:
 
     def sample() -> Figures:
         meter = card.Meter()
-        for share in (1.0, 0.7, 1.0, 0.7, 1.0):
-            lap(int(rows * share), meter.look)
-        return {"held": meter.peak}
+        figures: Figures = {}
+        # Unless the program waits, torch allocates while CuPy's kernels still use what CuPy freed.
+        for name, synced in (("synced_held", True), ("held", False)):
+            for share in (1.0, 0.7, 1.0, 0.7, 1.0):
+                lap(int(rows * share), meter.look, synced)
+            figures[name] = meter.peak
+        return figures
 
     lap(256, lambda: None)
     return sample
