@@ -1,4 +1,4 @@
-"""CuPy prepares, PyTorch trains and JAX scores. The README's picture is a trace of this."""
+"""CuPy prepares, PyTorch trains and JAX scores. Run it with `unipool run --trace`."""
 
 import time
 

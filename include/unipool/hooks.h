@@ -18,7 +18,7 @@ UNIPOOL_API void unipool_torch_free(void *ptr, size_t size, int device, unipool_
 UNIPOOL_API void unipool_torch_record_stream(void *ptr, unipool_stream stream);
 
 /* The next two pairs get no stream, and so cannot see a capture. An allocation is ready on every
- * stream, or prints why it failed and gives NULL. A freed block is reused only after a fence. */
+ * stream, or prints why it failed and gives NULL. A freed block is reused only after a marker. */
 
 /* cupy.cuda.memory.CFunctionAllocator. `param` is unused. */
 UNIPOOL_API void *unipool_cupy_alloc(void *param, size_t size, int device);

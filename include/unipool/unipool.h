@@ -4,23 +4,23 @@
  * reason for a failure in unipool_last_error(). The first call that names a device loads the driver
  * and retains that device's primary context. No call changes the thread's current context.
  *
- * A freed block goes back to the stream that allocated it. Others get it only after a fence, in
- * which unipool sees all work finish in the contexts that it knows: a device's primary one, and any
- * that has owned a stream given here or been current at an allocation. A fence breaks no capture.
+ * A freed block goes back to the stream and owner that allocated it. Others get it only after a
+ * marker has passed, which shows that all work queued before the free has finished. A marker covers
+ * a device's primary context, and any that has owned a stream given here or been current at an
+ * allocation. It blocks nothing and breaks no capture.
+ *
+ * Empty segments past the `cache` option, 3% of the device by default, go back to the driver's pool
+ * without a wait. A background thread releases idle memory there, for any library to allocate.
  *
  * When calls block:
- * - An allocation that finds no cached block may wait up to 250 ms for a fence, rather than grow a
- *   pool that has much idle memory.
- * - An allocation that does not fit waits up to the `wait` option (30 s) for a fence, and a few
- *   seconds for other processes' idle memory. The first call on a crowded device asks them too.
- * - Where a library uses the driver's pool directly, an allocation may wait up to `wait` for the
- *   work that comes before that library's free.
- * - A free may wait up to 1 s for a fence, if it takes the cache past its bound or leaves a crowded
- *   card's pool nearly empty. So may unipool_set_option, if it lowers a limit or the cache's bound.
- * - unipool_trim waits up to `wait` for each pool.
- * - Recording a stream, tags, holders and the counters never wait for the GPU.
- * A fence's last step has no time limit, and holds up other threads' driver calls. It starts when
- * the device has been seen to catch up, so it lasts only as long as work that was queued since. */
+ * - An allocation that cannot be served otherwise waits for the GPU, if that could free anything,
+ *   and up to a few seconds for other processes' idle memory.
+ * - unipool_trim waits for the GPU, for each pool that has memory to release.
+ * - The first call on a device can wait for busy streams, while the driver creates unipool's own.
+ *   On a full device it also waits for other processes' idle memory.
+ * - Nothing else waits for the GPU: no free, and no allocation that can grow the pool.
+ * The `wait` option bounds the first two, and has no limit by default. It cannot do so on a driver
+ * where markers fail their test at start. */
 #ifndef UNIPOOL_UNIPOOL_H_
 #define UNIPOOL_UNIPOOL_H_
 
@@ -40,7 +40,7 @@ extern "C" {
  * a new stream with a destroyed one's handle passes for it, so synchronize before destroying. */
 typedef struct CUstream_st *unipool_stream;
 
-/* For an allocation: ready on every stream, and reused only after a fence. For a free: no stream
+/* For an allocation: ready on every stream, and reused only after a marker. For a free: no stream
  * besides those already known. */
 #define UNIPOOL_NO_STREAM ((unipool_stream)UINTPTR_MAX)
 
@@ -75,7 +75,8 @@ UNIPOOL_API unipool_status unipool_alloc_as(void **ptr, size_t size, int device,
                                             unipool_stream stream, unipool_owner owner);
 
 /* Frees `ptr` after the work now queued on `stream`, on the stream that allocated it (which may
- * have been destroyed) and on every recorded stream. NULL is ignored. A failure changes nothing.
+ * have been destroyed) and on every recorded stream. Does not wait for that work. NULL is ignored.
+ * A failure changes nothing.
  *
  * While `stream` is being captured, the block is kept for that graph in the same way. A stream's
  * callback may free. In a forked child this does nothing. */
@@ -83,7 +84,7 @@ UNIPOOL_API unipool_status unipool_free(void *ptr, unipool_stream stream);
 
 /* Declares that `stream` uses the block too, so that its free comes after all work queued there by
  * then. Call it before or after queueing the use. `stream` may be destroyed before the free, so
- * unless it is the legacy stream or the block's own, the block is reused only after a fence. */
+ * unless it is the legacy stream or the block's own, the block is reused only after a marker. */
 UNIPOOL_API unipool_status unipool_record_stream(void *ptr, unipool_stream stream);
 
 /* Allocates page-locked host memory, aligned to at least 256, which the CPU and every device
@@ -98,8 +99,8 @@ UNIPOOL_API unipool_status unipool_host_free(void *ptr, unipool_stream stream);
 /* In place of a device, names the host pool for trimming, statistics and holders. */
 #define UNIPOOL_HOST (-100)
 
-/* Waits for a fence and gives idle memory back to the device, except what lies between live blocks
- * or has been sent to another process. If the device stays busy, it gives less and still succeeds.
+/* Waits for the work now queued and returns idle memory to the device, except what lies between
+ * live blocks or has been exported. If `wait` runs out, it returns less and still succeeds.
  * With UNIPOOL_ALL_DEVICES, does so for each device in use and the host pool, and starts none. */
 UNIPOOL_API unipool_status unipool_trim(int device);
 #define UNIPOOL_ALL_DEVICES (-1)
@@ -113,7 +114,7 @@ typedef struct unipool_stats {
   size_t struct_size;
   uint64_t device_total;
   uint64_t device_free;
-  uint64_t reserved; /* what the pool holds of the card, with the plain memory that is counted */
+  uint64_t reserved; /* what the pool holds of the device, with counted plain memory */
   uint64_t reserved_peak;
   uint64_t used; /* the part of `reserved` that the driver has handed to anyone */
   uint64_t used_peak;
@@ -126,12 +127,12 @@ typedef struct unipool_stats {
   uint64_t spilled;  /* now in host memory */
   uint64_t limit;    /* 0 for none */
   uint64_t release_threshold;
-  uint64_t cache_limit;
-  uint64_t hits;     /* count of allocations from the cache */
-  uint64_t misses;   /* count of the other allocations */
-  uint64_t retries;  /* count of requests that needed recovery */
-  uint64_t failures; /* count of requests that ran out of memory */
-  uint64_t spills;   /* count of requests served from host memory */
+  uint64_t cache_limit; /* the `cache` option */
+  uint64_t hits;        /* count of allocations from the cache */
+  uint64_t misses;      /* count of the other allocations */
+  uint64_t retries;     /* count of requests that needed recovery */
+  uint64_t failures;    /* count of requests that ran out of memory */
+  uint64_t spills;      /* count of requests served from host memory */
   /* The largest request that the device could serve now, within `limit` and without spilling.
    * Another thread or process may take the memory first. */
   uint64_t available;
@@ -194,13 +195,13 @@ UNIPOOL_API unipool_status unipool_visit_holders(int device, int depth,
 /* Called before a request for `size` bytes spills or fails, which is then tried again. It runs on
  * the thread that asked, under no lock of unipool's, and must not throw. It may call any function
  * here; its own requests call no callbacks. It may run under JAX's or TensorFlow's allocator lock,
- * so it must not free their arrays. A shortage of host memory calls none. */
+ * so it must not free their arrays. Running out of host memory calls none. */
 typedef void unipool_shortage_callback(int device, size_t size, void *argument);
 
 /* Callbacks run in the order of their adding. A pair that is there already stays there once. */
 UNIPOOL_API unipool_status unipool_on_shortage(unipool_shortage_callback *callback, void *argument);
 
-/* Does not wait: a shortage that another thread is in already may still make the call. */
+/* Does not wait: another thread that has already run out of memory may still make the call. */
 UNIPOOL_API unipool_status unipool_remove_on_shortage(unipool_shortage_callback *callback,
                                                       void *argument);
 
@@ -215,9 +216,7 @@ UNIPOOL_API unipool_status unipool_get_option(const char *name, char *value, siz
  * path, a file's name such as "libfoo.so" or just "foo", or "self" for the program. It is loaded if
  * need be, and stays loaded. Call this before the library's first CUDA call, or it has no effect.
  * Does not start CUDA, and cannot be undone. While the `route` option is off, it succeeds and
- * routes nothing. Only routed code may free what the library gets from cudaMallocAsync.
- *
- * Once a library is routed, the cache has no default bound, so route all that allocate much. */
+ * routes nothing. Only routed code may free what the library gets from cudaMallocAsync. */
 UNIPOOL_API unipool_status unipool_route(const char *library);
 
 /* Why this thread's last failed call failed. Valid until its next failure. */
