@@ -7,8 +7,9 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+LIBRARY_FOLDERS = ["lib/core/*", "lib/features/*", "lib/route", "lib/hooks"]
 HEADERS = sorted(
-    glob("include/unipool/*.h") + glob("lib/core/**/*.h", recursive=True) + glob("lib/route/*.h")
+    path for folder in ["include/*", "lib/core", *LIBRARY_FOLDERS] for path in glob(f"{folder}/*.h")
 )
 TORCH_SOURCES = [*glob("lib/torch/*.*"), *glob("lib/torch/crt/*.h"), "lib/core/adapter.h"]
 # auditwheel tells which C library a module is for by its link to one.
@@ -16,7 +17,7 @@ LINK_LIBC = ["-Wl,--no-as-needed", "-lc"]
 
 core = Extension(
     "unipool.libunipool",
-    sorted(glob("lib/core/*/*.c") + glob("lib/hooks/*.c") + glob("lib/route/*.c")),
+    sorted(path for folder in LIBRARY_FOLDERS for path in glob(f"{folder}/*.c")),
     depends=[*HEADERS, "lib/exports.map"],
     include_dirs=[".", "include"],
     define_macros=[("_GNU_SOURCE", None)],

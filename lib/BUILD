@@ -12,10 +12,13 @@ layer(
 )
 
 cc_library(
-    name = "route_api",
+    name = "all_headers",
     hdrs = ["route/route.h"],
-    visibility = ["//lib/core:__pkg__"],
-    deps = ["//lib/core:adapter_api"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//lib/core:all_headers",
+        "//lib/features:all_headers",
+    ],
 )
 
 # Only for libunipool.so, and for tests of the core's insides.
@@ -26,6 +29,11 @@ cc_library(
     deps = [
         ":hooks",
         ":route",
+        "//lib/features:interop",
+        "//lib/features:ipc",
+        "//lib/features:neighbours",
+        "//lib/features:pinned",
+        "//lib/features:profiler",
     ],
 )
 

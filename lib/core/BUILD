@@ -9,7 +9,7 @@ cc_library(
     deps = ["//:headers"],
 )
 
-# For the stand-in driver and the tests, which must not link the core.
+# For the fake driver and the tests, which must not link the core.
 cc_library(
     name = "cuda_declarations",
     hdrs = [
@@ -23,37 +23,34 @@ cc_library(
 cc_library(
     name = "all_headers",
     hdrs = glob(["*/*.h"]),
-    visibility = ["//tests:__subpackages__"],
-    deps = [
-        ":adapter_api",
-        "//lib:route_api",
-    ],
+    visibility = ["//lib:__pkg__"],
+    deps = [":adapter_api"],
 )
 
-# A layer can include only the headers of those below it.
+# A layer can include only the headers of those below it, and so none of a feature.
 layer(
-    name = "base",
+    name = "support",
     below = ":adapter_api",
 )
 
 layer(
     name = "cuda",
-    below = ":base",
+    below = ":support",
 )
 
 layer(
-    name = "memory",
+    name = "sources",
     below = ":cuda",
 )
 
 layer(
-    name = "cache",
-    below = ":memory",
+    name = "heap",
+    below = ":sources",
 )
 
 layer(
     name = "order",
-    below = ":cache",
+    below = ":heap",
 )
 
 layer(

@@ -213,6 +213,13 @@ UNIPOOL_API unipool_status unipool_adapter_limit_owner(int device, unipool_owner
 /* `reclaim` is called during recovery, with no lock held, to free memory held outside the pool. */
 UNIPOOL_API void unipool_adapter_on_shortage(void (*reclaim)(void));
 
+/* For a callback that must know what it interrupts: the name of the owner whose request this thread
+ * is serving. NULL outside a request, and in one for plain memory. */
+UNIPOOL_API const char *unipool_adapter_asker(void);
+
+/* The `wait` option from now, but no more than `longest`, in nanoseconds of CLOCK_MONOTONIC. */
+UNIPOOL_API uint64_t unipool_adapter_deadline(uint64_t longest);
+
 UNIPOOL_API unipool_status unipool_adapter_start(int device);
 
 /* Starts the device, and restores the release threshold that another library has overwritten. */

@@ -2,7 +2,7 @@
 #include <unipool/hooks.h>
 
 #include "lib/core/adapter.h"
-#include "lib/core/base/message.h"
+#include "lib/core/support/message.h"
 
 static void report(unipool_status status) {
   if (status) unipool_warn("%s", unipool_last_error());

@@ -1,5 +1,5 @@
 /* The options that only the Python package reads. They are parsed and stored with the core's. */
-#include "lib/core/base/options.h"
+#include "lib/core/support/options.h"
 
 #define OPTIONS(X)                                                     \
   X(EXCLUDE, "exclude", TEXT, "", "")                                  \

@@ -6,7 +6,7 @@
 #include <unipool/hooks.h>
 
 #include "lib/core/adapter.h"
-#include "lib/core/base/message.h"
+#include "lib/core/support/message.h"
 
 /* The layout of c10::cuda::CUDAStream. */
 typedef struct torch_stream {

@@ -1,7 +1,7 @@
 /* Routed stream-ordered allocations, and every routed free. */
-#include "lib/core/base/message.h"
-#include "lib/core/base/options.h"
 #include "lib/core/policy/pool.h"
+#include "lib/core/support/message.h"
+#include "lib/core/support/options.h"
 #include "lib/route/calls.h"
 
 /* A general library's memory begins this far into its block. So it is never at the start of a

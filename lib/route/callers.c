@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/core/base/message.h"
+#include "lib/core/support/message.h"
 
 unipool_caller unipool_callers[UNIPOOL_RETRIED + 1];
 

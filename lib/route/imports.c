@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "lib/core/base/clock.h"
+#include "lib/core/support/clock.h"
 
 /* A call, a function's address taken in code, and one stored in a table. */
 #if defined(__x86_64__)

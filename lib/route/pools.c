@@ -1,6 +1,6 @@
 /* Routed calls on a pool. */
-#include "lib/core/base/options.h"
 #include "lib/core/policy/pool.h"
+#include "lib/core/support/options.h"
 #include "lib/route/calls.h"
 
 unipool_originals unipool_original;

@@ -6,9 +6,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/core/base/message.h"
-#include "lib/core/base/options.h"
-#include "lib/core/base/parse.h"
+#include "lib/core/support/message.h"
+#include "lib/core/support/options.h"
+#include "lib/core/support/parse.h"
 #include "lib/route/entries.h"
 #include "lib/route/exports.h"
 #include "lib/route/imports.h"

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lib/core/base/message.h"
-#include "lib/core/base/parse.h"
 #include "lib/core/cuda/driver.h"
+#include "lib/core/support/message.h"
+#include "lib/core/support/parse.h"
 #include "lib/route/imports.h"
 #include "lib/route/route.h"
 

@@ -6,7 +6,7 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
-#include "lib/core/base/marks.h"
+#include "lib/features/profiler/marks.h"
 
 #pragma GCC visibility push(hidden)
 

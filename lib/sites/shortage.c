@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <time.h>
 
-#include "lib/core/base/asker.h"
+#include "lib/core/adapter.h"
 
 #define SECOND UINT64_C(1000000000)
 

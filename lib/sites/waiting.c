@@ -7,7 +7,7 @@
 #include <signal.h>
 #include <time.h>
 
-#include "lib/core/base/asker.h"
+#include "lib/core/adapter.h"
 
 static PyThreadState *(*attached_thread)(void);
 

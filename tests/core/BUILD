@@ -14,7 +14,7 @@ cc_library(
     ],
     linkstatic = True,
     deps = [
-        "//lib/core:all_headers",
+        "//lib:all_headers",
         "//tests/fake_driver",
         "@googletest//:gtest",
     ],
@@ -59,6 +59,6 @@ cc_test(
     deps = [
         ":main",
         "//lib:objects",
-        "//lib/core:all_headers",
+        "//lib:all_headers",
     ],
 )

@@ -1,6 +1,6 @@
 // Lent blocks. The stand-in aborts on a write that is not ordered after a borrower's read, and on
 // any use of a destroyed stream.
-#include "lib/core/api/borrow.h"
+#include "lib/features/interop/borrow.h"
 
 #include <set>
 

@@ -4,7 +4,7 @@
 #include <fstream>
 
 extern "C" {
-#include "lib/core/base/ram.h"
+#include "lib/features/pinned/ram.h"
 }
 
 namespace {

@@ -1,6 +1,6 @@
 #include "tests/core/wrappers.h"
 
-#include "lib/core/cache/lane.h"
+#include "lib/core/heap/cache.h"
 
 wrapped_alloc wrap_alloc(size_t size, int device, unipool_stream stream) {
   wrapped_alloc result;

@@ -1,14 +1,12 @@
 /* The allocation path. */
+#include "lib/core/adapter.h"
 #include "lib/core/api/request.h"
-#include "lib/core/api/spill.h"
 #include "lib/core/api/start.h"
-#include "lib/core/base/asker.h"
-#include "lib/core/base/message.h"
-#include "lib/core/base/options.h"
 #include "lib/core/policy/callbacks.h"
 #include "lib/core/policy/peers.h"
-#include "lib/core/policy/poison.h"
-#include "lib/core/policy/supply.h"
+#include "lib/core/policy/slow_path.h"
+#include "lib/core/support/message.h"
+#include "lib/core/support/options.h"
 
 static inline bool is_permanent(const unipool_request *request) {
   return request->lifetime == UNIPOOL_STREAM_PERMANENT ||
@@ -55,7 +53,8 @@ static unipool_status from_supply(unipool_pool_state *pool, unipool_lane *lane,
   /* An exact size lets users' own checkers see an overrun when the cache is off. */
   if (!pool->settings.cache_limit) need->size = request->size;
   unipool_status status = unipool_supply(pool, lane, need, block, &from_driver);
-  if (status == UNIPOOL_OUT_OF_MEMORY) status = unipool_spill(pool, request, need, block);
+  if (status == UNIPOOL_OUT_OF_MEMORY && unipool_features.pinned.spill)
+    status = unipool_features.pinned.spill(pool, request, need, block);
   if (!status) unipool_request_count_new(pool, lane, *block, request, from_driver);
   return status;
 }

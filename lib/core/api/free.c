@@ -1,9 +1,9 @@
-/* The free path. */
-#include "lib/core/base/message.h"
-#include "lib/core/base/trace.h"
-#include "lib/core/memory/table.h"
-#include "lib/core/policy/poison.h"
+#include "lib/core/api/free.h"
+
+#include "lib/core/api/request.h"
+#include "lib/core/heap/table.h"
 #include "lib/core/policy/release.h"
+#include "lib/core/support/message.h"
 
 /* Stands for the block's own stream, where a free names none. */
 #define OWN_STREAM_KEY UINT64_MAX
@@ -55,11 +55,7 @@ static void note_current_context(const unipool_pool_state *pool) {
 
 /* It cannot fail: where the driver cannot be called, the block waits for a fence. */
 static void release(unipool_pool_state *pool, unipool_block *block, unipool_stream named) {
-  if (unipool_trace_is_on()) {
-    unipool_block_info info = unipool_block_describe(block);
-    if (named != UNIPOOL_NO_STREAM) info.stream = named;
-    unipool_trace_event("free", info, UNIPOOL_PEEK(block->owner));
-  }
+  unipool_trace_free(block, named);
   if (!block->home) note_current_context(pool);
   const unipool_lane *lane = block->lane;
   bool single = block->chunk->tier == UNIPOOL_SINGLE && !block->used_by_graph;
@@ -104,9 +100,9 @@ static unipool_status note_freeing_stream(unipool_pool_state *pool, unipool_bloc
   return UNIPOOL_OK;
 }
 
-__attribute__((noinline)) static unipool_status free_slowly(unipool_pool_state *pool,
-                                                            unipool_block *block,
-                                                            unipool_stream stream) {
+__attribute__((noinline)) unipool_status unipool_free_claimed(unipool_pool_state *pool,
+                                                              unipool_block *block,
+                                                              unipool_stream stream) {
   unipool_status status =
       stream == UNIPOOL_NO_STREAM ? UNIPOOL_OK : note_freeing_stream(pool, block, stream);
   if (status) {
@@ -129,7 +125,7 @@ static inline unipool_status free_on(void *ptr, unipool_stream stream, unipool_b
   unipool_pool_state *pool = unipool_pool_started(block->device);
   uint64_t key =
       stream == UNIPOOL_NO_STREAM ? OWN_STREAM_KEY : unipool_stream_plain_key(pool->device, stream);
-  return try_keep(pool, block, key) ? UNIPOOL_OK : free_slowly(pool, block, stream);
+  return try_keep(pool, block, key) ? UNIPOOL_OK : unipool_free_claimed(pool, block, stream);
 }
 
 unipool_status unipool_free(void *ptr, unipool_stream stream) { return free_on(ptr, stream, NULL); }
@@ -138,30 +134,8 @@ unipool_status unipool_adapter_free(void *ptr, unipool_stream stream, unipool_bl
   return free_on(ptr, stream, freed);
 }
 
-bool unipool_adapter_host_try_free(void *ptr) {
-  unipool_block *block = is_nothing(ptr) ? NULL : unipool_table_claim_on_host(ptr);
-  if (!block) return false;
-  if (try_keep(unipool_host_pool, block, OWN_STREAM_KEY)) return true;
-  unipool_block_publish(block);
-  return false;
-}
-
-size_t unipool_adapter_host_drop(void *ptr) {
-  unipool_block *block = is_nothing(ptr) ? NULL : unipool_table_claim_on_host(ptr);
-  if (!block) return 0;
-  size_t size = UNIPOOL_PEEK(block->requested);
-  if (!try_keep(unipool_host_pool, block, OWN_STREAM_KEY))
-    release(unipool_host_pool, block, UNIPOOL_NO_STREAM);
-  return size;
-}
-
-unipool_status unipool_host_free(void *ptr, unipool_stream stream) {
-  if (is_nothing(ptr)) return UNIPOOL_OK;
-  unipool_block *block = unipool_table_claim_on_host(ptr);
-  if (!block) return unipool_table_refuse(ptr, "free");
-  unipool_pool_state *pool = unipool_host_pool;
-  bool kept = stream == UNIPOOL_NO_STREAM && try_keep(pool, block, OWN_STREAM_KEY);
-  return kept ? UNIPOOL_OK : free_slowly(pool, block, stream);
+bool unipool_try_free_claimed(unipool_pool_state *pool, unipool_block *block) {
+  return try_keep(pool, block, OWN_STREAM_KEY);
 }
 
 static inline bool try_drop(unipool_pool_state *pool, unipool_block *block, unipool_stream current,
@@ -193,4 +167,58 @@ unipool_status unipool_adapter_drop(void *ptr, unipool_stream current, unipool_l
   unipool_order_note_drop(&pool->order, pool->device, block, current, lifetime);
   release(pool, block, UNIPOOL_NO_STREAM);
   return UNIPOOL_OK;
+}
+
+unipool_status unipool_record_claimed(unipool_block *block, unipool_stream stream, int ordinal,
+                                      unipool_lifetime lifetime) {
+  unipool_device *device;
+  unipool_stream_view view;
+  UNIPOOL_TRY(unipool_device_start(&device, ordinal));
+  UNIPOOL_TRY(unipool_stream_examine(&view, device, stream));
+  /* The free may come from another thread, to which that handle means another stream. */
+  bool usable_at_free = unipool_stream_is_legacy(stream) ||
+                        (lifetime != UNIPOOL_STREAM_MAY_DIE && stream != CU_STREAM_PER_THREAD);
+  /* A framework's own allocator promises a graph nothing here. The capture may well be another
+   * thread's, whose graph this one must not touch. But a host block is recorded for a copy that
+   * this thread has just put in the graph. */
+  if (usable_at_free && view.capturing == UNIPOOL_CAPTURING && block->device != UNIPOOL_HOST)
+    view.capturing = UNIPOOL_UNUSABLE;
+  return unipool_order_note_use(&unipool_pool_numbered(block->device)->order, block, &view,
+                                usable_at_free);
+}
+
+static unipool_status record(unipool_block *block, unipool_stream stream, int ordinal,
+                             unipool_lifetime lifetime) {
+  if (ordinal != UNIPOOL_ALL_DEVICES)
+    return unipool_record_claimed(block, stream, ordinal, lifetime);
+  if (!unipool_stream_is_default(stream))
+    return unipool_record_claimed(block, stream, block->device, lifetime);
+  for (uint64_t devices = unipool_devices_in_use(); devices; devices &= devices - 1) {
+    UNIPOOL_TRY(unipool_record_claimed(block, stream, __builtin_ctzll(devices), lifetime));
+  }
+  return UNIPOOL_OK;
+}
+
+static unipool_status claim_and_record(void *ptr, unipool_stream stream, const int *device,
+                                       unipool_lifetime lifetime) {
+  if (!ptr || unipool_forked) return UNIPOOL_OK;
+  unipool_block *block = unipool_table_claim(ptr);
+  if (!block) block = unipool_table_claim_on_host(ptr);
+  if (!block) return unipool_table_refuse(ptr, "record a stream for");
+  int ordinal = device ? *device : block->device;
+  unipool_status status = UNIPOOL_OK;
+  if (block->device == UNIPOOL_HOST && ordinal < 0)
+    status = unipool_adapter_current_device(&ordinal);
+  if (!status) status = record(block, stream, ordinal, lifetime);
+  unipool_block_publish(block);
+  return status;
+}
+
+unipool_status unipool_adapter_record(void *ptr, unipool_stream stream, int device,
+                                      unipool_lifetime lifetime) {
+  return claim_and_record(ptr, stream, &device, lifetime);
+}
+
+unipool_status unipool_record_stream(void *ptr, unipool_stream stream) {
+  return claim_and_record(ptr, stream, NULL, UNIPOOL_STREAM_MAY_DIE);
 }

@@ -1,10 +1,9 @@
 /* Changing options while devices are in use. */
-#include "lib/core/base/options.h"
+#include "lib/core/support/options.h"
 #include "lib/core/api/start.h"
-#include "lib/core/base/message.h"
-#include "lib/core/base/trace.h"
+#include "lib/core/policy/pool.h"
 #include "lib/core/policy/release.h"
-#include "lib/core/policy/settings.h"
+#include "lib/core/support/message.h"
 
 static unipool_status reapply(int ordinal, unipool_option changed) {
   unipool_pool_state *pool;
@@ -33,8 +32,7 @@ unipool_status unipool_set_option(const char *name, const char *value) {
   char before[UNIPOOL_OPTION_CAPACITY];
   if (unipool_get_option(name, before, sizeof before)) before[0] = '\0';
   UNIPOOL_TRY(unipool_option_store(name, value, &option));
-  unipool_status status =
-      option == UNIPOOL_OPTION_TRACE ? unipool_trace_follow_option() : UNIPOOL_OK;
+  unipool_status status = option == UNIPOOL_OPTION_TRACE ? unipool_start_trace() : UNIPOOL_OK;
   for (int ordinal = UNIPOOL_HOST; ordinal < UNIPOOL_MAX_DEVICES && !status && !unipool_forked;
        ordinal = unipool_next_number(ordinal)) {
     if (unipool_pool_numbered(ordinal)) status = reapply(ordinal, option);

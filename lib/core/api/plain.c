@@ -1,18 +1,105 @@
-/* Counting the plain memory that an adapter's library takes for itself. */
-#include "lib/core/policy/plain.h"
+/* Plain memory that an adapter's library takes from the driver itself, as IPC handles and RDMA
+ * need. It lies outside the driver's pool, and counts in our limit and statistics all the same. */
+#include <search.h>
 
 #include "lib/core/api/request.h"
 #include "lib/core/api/start.h"
-#include "lib/core/base/message.h"
-#include "lib/core/base/trace.h"
+#include "lib/core/policy/recovery.h"
+#include "lib/core/support/message.h"
+
+/* Not in the table of blocks, where a free or a recorded stream would find them. */
+static void *listed;
+static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
+
+typedef struct attempt {
+  unipool_take *take;
+  void *argument;
+  size_t size;
+  void *ptr;
+} attempt;
+
+static unipool_status try_within_limit(unipool_pool_state *pool, unipool_effort effort,
+                                       void *argument) {
+  attempt *now = argument;
+  if (!unipool_growth_set_aside(pool, now->size, effort)) return UNIPOOL_OUT_OF_MEMORY;
+  unipool_status status = now->take(&now->ptr, now->size, now->argument);
+  if (status || !now->ptr) pool->backing.plain -= now->size;
+  return status;
+}
+
+static unipool_status add_record(unipool_pool_state *pool, void *ptr, size_t size,
+                                 unipool_block **block) {
+  unipool_scope scope;
+  if (!unipool_pool_enter(pool, &scope)) {
+    unipool_backing_note_peaks(&pool->backing);
+    unipool_scope_leave(&scope);
+  }
+  unipool_chunk chunk = {.address = (uintptr_t)ptr,
+                         .size = size,
+                         .source = &unipool_counted_source,
+                         .tier = UNIPOOL_SINGLE};
+  *block = unipool_heap_grow(&pool->heap, &chunk, &(unipool_need){.size = size}, false);
+  if (*block) return UNIPOOL_OK;
+  pool->backing.plain -= size;
+  return unipool_fail_host_memory();
+}
+
+/* The block that it gives is in hand, or NULL if `take` gave no address. */
+static unipool_status take_or_recover(unipool_pool_state *pool, size_t size, unipool_take *take,
+                                      void *argument, unipool_block **block) {
+  attempt now = {take, argument, size, NULL};
+  *block = NULL;
+  unipool_status status = try_within_limit(pool, UNIPOOL_IF_ROOM, &now);
+  if (status == UNIPOOL_OUT_OF_MEMORY) {
+    unipool_scope scope;
+    UNIPOOL_TRY(unipool_pool_enter(pool, &scope));
+    status = unipool_recover(pool, size, try_within_limit, &now);
+    unipool_scope_leave(&scope);
+  }
+  return status || !now.ptr ? status : add_record(pool, now.ptr, size, block);
+}
+
+static int by_address(const void *one, const void *other) {
+  uintptr_t first = unipool_block_address(one);
+  uintptr_t second = unipool_block_address(other);
+  return (first > second) - (first < second);
+}
+
+/* Gives the block that had its address, if that was freed without our knowing, in hand. */
+static unipool_block *add_to_tree(unipool_block *block) {
+  unipool_block *stale = NULL;
+  unipool_lock(&list_lock, UNIPOOL_RANK_TABLE);
+  unipool_block **entry = tsearch(block, &listed, by_address);
+  if (entry && *entry != block) {
+    stale = *entry;
+    *entry = block;
+  }
+  unipool_unlock(&list_lock, UNIPOOL_RANK_TABLE);
+  if (stale) unipool_block_pick_up(stale, UNIPOOL_LIVE);
+  return stale;
+}
+
+static unipool_block *claim(const void *ptr) {
+  unipool_block key = {.tag = (uintptr_t)ptr};
+  if (unipool_block_address(&key) != (uintptr_t)ptr) return NULL;
+  unipool_lock(&list_lock, UNIPOOL_RANK_TABLE);
+  unipool_block **entry = tfind(&key, &listed, by_address);
+  unipool_block *block = entry ? *entry : NULL;
+  if (block) tdelete(block, &listed, by_address);
+  unipool_unlock(&list_lock, UNIPOOL_RANK_TABLE);
+  if (block) unipool_block_pick_up(block, UNIPOOL_LIVE);
+  return block;
+}
 
 static void forget_plain(unipool_block *block) {
-  if (unipool_trace_is_on())
-    unipool_trace_event("free", unipool_block_describe(block), UNIPOOL_PEEK(block->owner));
+  unipool_trace_free(block, UNIPOOL_NO_STREAM);
   unipool_lane_lock(block->lane);
   unipool_count_remove(block);
   unipool_lane_unlock(block->lane);
-  unipool_plain_forget(unipool_pool_started(block->device), block);
+  unipool_pool_state *pool = unipool_pool_started(block->device);
+  pool->backing.plain -= block->size;
+  unipool_block_mark_free(block);
+  unipool_heap_forget_chunk(&pool->heap, block);
 }
 
 static void list_plain(unipool_pool_state *pool, unipool_block *block,
@@ -23,9 +110,9 @@ static void list_plain(unipool_pool_state *pool, unipool_block *block,
   unipool_request_count(pool, block->lane, block, request);
   unipool_block_publish(block);
   unipool_block_info info = unipool_block_describe(block);
-  unipool_block *stale = unipool_plain_list(block);
+  unipool_block *stale = add_to_tree(block);
   if (stale) forget_plain(stale);
-  if (unipool_trace_is_on()) unipool_trace_event("allocate", info, request->owner);
+  if (unipool_trace_is_on()) unipool_features.profiler.event("allocate", info, request->owner);
 }
 
 static unipool_status take_plain(void **ptr, const unipool_request *request, unipool_take *take,
@@ -35,7 +122,7 @@ static unipool_status take_plain(void **ptr, const unipool_request *request, uni
   unipool_scope scope;
   UNIPOOL_TRY(unipool_start(&pool, request->device));
   unipool_status status = unipool_request_allowed(pool, request)
-                              ? unipool_plain_take(pool, request->size, take, argument, &block)
+                              ? take_or_recover(pool, request->size, take, argument, &block)
                               : UNIPOOL_OUT_OF_MEMORY;
   if (status == UNIPOOL_OUT_OF_MEMORY && !unipool_pool_enter(pool, &scope)) {
     unipool_request_fail(pool, request);
@@ -51,7 +138,8 @@ unipool_status unipool_adapter_count_plain(void *ptr, const unipool_request *req
   unipool_pool_state *pool;
   unipool_block *block;
   UNIPOOL_TRY(unipool_start(&pool, request->device));
-  UNIPOOL_TRY(unipool_plain_adopt(pool, ptr, request->size, &block));
+  pool->backing.plain += request->size;
+  UNIPOOL_TRY(add_record(pool, ptr, request->size, &block));
   list_plain(pool, block, request);
   return UNIPOOL_OK;
 }
@@ -68,7 +156,7 @@ unipool_status unipool_adapter_take_plain(void **ptr, const unipool_request *req
 }
 
 bool unipool_adapter_forget_plain(void *ptr) {
-  unipool_block *block = unipool_forked ? NULL : unipool_plain_claim(ptr);
+  unipool_block *block = unipool_forked ? NULL : claim(ptr);
   if (block) forget_plain(block);
   return block;
 }

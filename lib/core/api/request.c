@@ -1,9 +1,8 @@
 #include "lib/core/api/request.h"
 
-#include "lib/core/base/trace.h"
-#include "lib/core/memory/table.h"
-#include "lib/core/policy/host.h"
+#include "lib/core/heap/table.h"
 #include "lib/core/policy/stats.h"
+#include "lib/core/support/options.h"
 
 void unipool_request_count_new(unipool_pool_state *pool, unipool_lane *lane, unipool_block *block,
                                const unipool_request *request, bool from_driver) {
@@ -33,26 +32,54 @@ unipool_block *unipool_request_from_shelf(unipool_pool_state *pool, unipool_lane
 void unipool_request_report(unipool_pool_state *pool, const unipool_block *block) {
   if (!unipool_trace_is_on()) return;
   /* An outsider may have just freed as much, and must not seem to hold it still. */
-  if (block->size > UNIPOOL_LARGEST_SMALL) unipool_stats_sample(pool);
-  unipool_trace_event("allocate", unipool_block_describe(block), UNIPOOL_PEEK(block->owner));
+  if (block->size > UNIPOOL_LARGEST_SMALL) unipool_features.profiler.sample(pool);
+  unipool_features.profiler.event("allocate", unipool_block_describe(block),
+                                  UNIPOOL_PEEK(block->owner));
+}
+
+void unipool_trace_free(const unipool_block *block, unipool_stream named) {
+  if (!unipool_trace_is_on()) return;
+  unipool_block_info info = unipool_block_describe(block);
+  if (named != UNIPOOL_NO_STREAM) info.stream = named;
+  unipool_features.profiler.event("free", info, UNIPOOL_PEEK(block->owner));
 }
 
 void unipool_request_mark(unipool_block *block) {
-  UNIPOOL_POKE(block->site, unipool_mark_here(UNIPOOL_PEEK(block->owner)));
+  UNIPOOL_POKE(block->site, unipool_features.profiler.mark(UNIPOOL_PEEK(block->owner)));
 }
 
 void unipool_request_fail(unipool_pool_state *pool, const unipool_request *request) {
   pool->shortages.failures++;
   if (pool->backing.on_the_host) {
-    unipool_host_explain_shortage(pool, request->size);
+    unipool_features.pinned.explain(pool, request->size);
   } else {
     unipool_stats_explain_shortage(pool, request);
   }
+  if (unipool_features.profiler.explain) unipool_features.profiler.explain(pool);
   if (!unipool_trace_is_on()) return;
   /* The process may be about to end, so the failure and the totals behind it go to disk now. */
-  unipool_stats_sample(pool);
-  unipool_trace_event("allocate failure",
-                      (unipool_block_info){NULL, request->size, request->device, request->stream},
-                      request->owner);
-  unipool_trace_flush();
+  unipool_features.profiler.sample(pool);
+  unipool_features.profiler.event(
+      "allocate failure",
+      (unipool_block_info){NULL, request->size, request->device, request->stream}, request->owner);
+  unipool_features.profiler.flush();
+}
+
+enum { POISON = 0xFF /* NaN in every floating-point type */ };
+
+void unipool_poison(const unipool_backing *backing, const unipool_block *block,
+                    const unipool_stream_view *view) {
+  if (!unipool_option_value(UNIPOOL_OPTION_POISON) || backing->on_the_host ||
+      block->chunk->source->spills)
+    return;
+  unipool_scope scope;
+  if (unipool_scope_enter(&scope, view ? view->context->handle : backing->device->primary.handle))
+    return;
+  unipool_stream stream = view ? view->stream : backing->device->own_stream;
+  unipool_capturing capturing;
+  if (!unipool_stream_capturing(stream, &capturing) && !capturing &&
+      !unipool_cuda.fill(unipool_block_address(block), POISON, block->size, stream) && !view) {
+    unipool_cuda.stream_sync(stream);
+  }
+  unipool_scope_leave(&scope);
 }

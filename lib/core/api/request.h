@@ -2,8 +2,7 @@
 #ifndef UNIPOOL_CORE_API_REQUEST_H_
 #define UNIPOOL_CORE_API_REQUEST_H_
 
-#include "lib/core/base/marks.h"
-#include "lib/core/policy/pool.h"
+#include "lib/core/policy/features.h"
 
 /* Larger than any address space, and small enough to multiply. */
 #define UNIPOOL_LARGEST_REQUEST ((size_t)1 << 56)
@@ -26,7 +25,8 @@ static inline void unipool_request_count(unipool_pool_state *pool, unipool_lane 
   UNIPOOL_POKE(block->owner, (uint8_t)request->owner);
   UNIPOOL_POKE(block->stream, request->stream);
   /* Until marking starts, every record's mark is still 0. */
-  if (__builtin_expect(UNIPOOL_PEEK(unipool_marking), 0)) unipool_request_mark(block);
+  if (__builtin_expect(UNIPOOL_PEEK(unipool_features.profiler.marking), 0))
+    unipool_request_mark(block);
 }
 
 /* Lists and counts a block that has come off a shelf. */
@@ -57,7 +57,15 @@ __attribute__((always_inline)) static inline unipool_block *unipool_request_from
 /* Traces a success. Needs a scope. */
 void unipool_request_report(unipool_pool_state *pool, const unipool_block *block);
 
+/* `named` is the stream of the free, or UNIPOOL_NO_STREAM. */
+void unipool_trace_free(const unipool_block *block, unipool_stream named);
+
 /* Counts and traces a shortage, and sets the thread's message. Needs a scope. */
 void unipool_request_fail(unipool_pool_state *pool, const unipool_request *request);
+
+/* With the `poison` option, overwrites the block in the order of the stream, or with NULL before it
+ * returns. */
+void unipool_poison(const unipool_backing *backing, const unipool_block *block,
+                    const unipool_stream_view *view);
 
 #endif /* UNIPOOL_CORE_API_REQUEST_H_ */

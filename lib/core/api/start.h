@@ -4,6 +4,12 @@
 
 #include "lib/core/policy/pool.h"
 
+/* Held while a pool starts. */
+extern pthread_mutex_t unipool_start_lock;
+
+/* Opens, changes or closes the file, as the `trace` option now says. */
+unipool_status unipool_start_trace(void);
+
 /* Also rebuilds what a device reset has destroyed. */
 unipool_status unipool_start(unipool_pool_state **pool, int ordinal);
 
@@ -13,9 +19,6 @@ unipool_status unipool_start_and_enter(unipool_pool_state **pool, int ordinal,
 
 /* Applies the options to a pool, and starts the threads that they need. Needs the pool's scope. */
 unipool_status unipool_apply_options(unipool_pool_state *pool);
-
-/* In a process with no context, it starts the device `otherwise`. */
-unipool_status unipool_start_host(unipool_pool_state **pool, int otherwise);
 
 /* For a device or UNIPOOL_HOST, which unipool_start_and_enter accepts too. */
 unipool_status unipool_start_numbered(unipool_pool_state **pool, int number);

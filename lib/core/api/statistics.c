@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "lib/core/api/start.h"
-#include "lib/core/base/message.h"
 #include "lib/core/policy/release.h"
 #include "lib/core/policy/stats.h"
+#include "lib/core/support/message.h"
 
 /* A caller built against another release gets the fields that both know, and zeros after them. */
 static unipool_status copy_out(void *to, const void *from, size_t known) {
@@ -66,11 +66,4 @@ uint64_t unipool_adapter_idle_bytes(int ordinal) {
   unipool_totals totals = unipool_backing_totals(&pool->backing);
   unipool_scope_leave(&scope);
   return idle + totals.reserved - totals.used;
-}
-
-bool unipool_adapter_host_in_use(void) { return unipool_host_pool && !unipool_forked; }
-
-uint64_t unipool_adapter_host_growths(void) {
-  const unipool_pool_state *pool = unipool_host_pool;
-  return pool ? unipool_lanes_totals(&pool->lanes).misses : 0;
 }

@@ -1,8 +1,17 @@
-/* What the core keeps for each context whose work may use its memory. */
+/* Making a context current, and what the core keeps for each whose work may use its memory. */
 #ifndef UNIPOOL_CORE_CUDA_CONTEXT_H_
 #define UNIPOOL_CORE_CUDA_CONTEXT_H_
 
-#include "lib/core/cuda/scope.h"
+#include "lib/core/cuda/driver.h"
+
+/* Within a scope a context is current, and other threads' captures do not restrict this one. */
+typedef struct unipool_scope {
+  bool pushed;
+  CUstreamCaptureMode capture_mode;
+} unipool_scope;
+
+CUresult unipool_scope_enter(unipool_scope *scope, CUcontext context);
+void unipool_scope_leave(unipool_scope *scope);
 
 /* marker.c. */
 typedef struct unipool_markers {

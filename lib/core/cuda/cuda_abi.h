@@ -1,7 +1,7 @@
 /* The part of the CUDA driver's ABI that the core uses, so that it builds without a toolkit.
  * tools/check_cuda_headers compiles the core with these and with the real cuda.h, and compares. */
-#ifndef UNIPOOL_CORE_CUDA_ABI_H_
-#define UNIPOOL_CORE_CUDA_ABI_H_
+#ifndef UNIPOOL_CORE_CUDA_CUDA_ABI_H_
+#define UNIPOOL_CORE_CUDA_CUDA_ABI_H_
 
 #include <stddef.h>
 #include <stdint.h>
@@ -183,4 +183,4 @@ enum { CU_USER_OBJECT_NO_DESTRUCTOR_SYNC = 1, CU_GRAPH_USER_OBJECT_MOVE = 1 };
 #define CU_MEM_ALLOCATION_TYPE_MANAGED ((CUmemAllocationType)2)
 #endif
 
-#endif /* UNIPOOL_CORE_CUDA_ABI_H_ */
+#endif /* UNIPOOL_CORE_CUDA_CUDA_ABI_H_ */

@@ -1,6 +1,6 @@
 /* Every driver call that the core makes. */
-#ifndef UNIPOOL_CORE_CUDA_CALLS_H_
-#define UNIPOOL_CORE_CUDA_CALLS_H_
+#ifndef UNIPOOL_CORE_CUDA_CUDA_CALLS_H_
+#define UNIPOOL_CORE_CUDA_CUDA_CALLS_H_
 
 #include "lib/core/cuda/cuda_abi.h"
 
@@ -94,4 +94,4 @@
   UNIPOOL_CALLS_RENAMED(X)   \
   UNIPOOL_CALLS_11030(X) UNIPOOL_CALLS_12000(X) UNIPOOL_CALLS_12040(X)
 
-#endif /* UNIPOOL_CORE_CUDA_CALLS_H_ */
+#endif /* UNIPOOL_CORE_CUDA_CUDA_CALLS_H_ */

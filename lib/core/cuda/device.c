@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "lib/core/base/message.h"
+#include "lib/core/support/message.h"
 
 static unipool_device devices[UNIPOOL_MAX_DEVICES];
 static atomic_bool started[UNIPOOL_MAX_DEVICES];

@@ -3,8 +3,8 @@
 #define UNIPOOL_CORE_CUDA_DEVICE_H_
 
 #include "lib/core/adapter.h"
-#include "lib/core/base/tuning.h"
 #include "lib/core/cuda/context.h"
+#include "lib/core/support/tuning.h"
 
 typedef struct unipool_device {
   unipool_context primary;

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "lib/core/adapter.h"
-#include "lib/core/base/message.h"
+#include "lib/core/support/message.h"
 
 #define LIBRARY "libcuda.so.1"
 

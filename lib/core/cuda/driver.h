@@ -1,11 +1,11 @@
 /* The driver table: the only code that loads CUDA. */
-#ifndef UNIPOOL_CORE_DRIVER_H_
-#define UNIPOOL_CORE_DRIVER_H_
+#ifndef UNIPOOL_CORE_CUDA_DRIVER_H_
+#define UNIPOOL_CORE_CUDA_DRIVER_H_
 
 #include <unipool/unipool.h>
 
-#include "lib/core/base/locks.h"
 #include "lib/core/cuda/cuda_calls.h"
+#include "lib/core/support/locks.h"
 
 typedef struct unipool_driver {
   int version;
@@ -28,4 +28,4 @@ unipool_status unipool_driver_start(void);
 /* Turns a driver result into a status, with a message that says what was being done. */
 unipool_status unipool_driver_status(CUresult result, const char *doing);
 
-#endif /* UNIPOOL_CORE_DRIVER_H_ */
+#endif /* UNIPOOL_CORE_CUDA_DRIVER_H_ */

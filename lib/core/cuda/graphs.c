@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lib/core/base/tuning.h"
+#include "lib/core/support/tuning.h"
 
 static uint64_t id_of(CUstreamCaptureStatus status, cuuint64_t driver_id) {
   return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? driver_id + 1 : 0;

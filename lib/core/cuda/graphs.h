@@ -2,7 +2,7 @@
 #ifndef UNIPOOL_CORE_CUDA_GRAPHS_H_
 #define UNIPOOL_CORE_CUDA_GRAPHS_H_
 
-#include "lib/core/cuda/scope.h"
+#include "lib/core/cuda/context.h"
 
 /* 0 if there is no capture: another thread may have ended it since the stream was last asked. */
 CUresult unipool_capture_id(unipool_stream stream, uint64_t *id);

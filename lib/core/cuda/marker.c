@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lib/core/base/clock.h"
+#include "lib/core/support/clock.h"
 
 /* A context has a million texture numbers. */
 enum { HIGHEST_NUMBER = 1 << 21 };

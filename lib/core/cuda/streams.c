@@ -1,6 +1,6 @@
 #include "lib/core/cuda/streams.h"
 
-#include "lib/core/base/message.h"
+#include "lib/core/support/message.h"
 
 enum { CONTEXT_SHIFT = 36 };
 

@@ -1,8 +1,8 @@
 #include "lib/core/cuda/wait.h"
 
-#include "lib/core/base/clock.h"
-#include "lib/core/base/message.h"
 #include "lib/core/cuda/marker.h"
+#include "lib/core/support/clock.h"
+#include "lib/core/support/message.h"
 
 typedef struct wait {
   uint64_t devices;

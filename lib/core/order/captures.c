@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "lib/core/base/message.h"
 #include "lib/core/cuda/graphs.h"
+#include "lib/core/support/message.h"
 
 typedef struct tie {
   struct tie *next;

@@ -4,7 +4,7 @@
 #define UNIPOOL_CORE_ORDER_CAPTURES_H_
 
 #include "lib/core/cuda/streams.h"
-#include "lib/core/memory/heap.h"
+#include "lib/core/heap/heap.h"
 
 typedef struct unipool_captures {
   atomic_int open; /* not yet known to have ended */

@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "lib/core/base/message.h"
-#include "lib/core/cache/lane.h"
 #include "lib/core/cuda/graphs.h"
+#include "lib/core/heap/cache.h"
+#include "lib/core/support/message.h"
 
 /* The default streams of two devices have the same keys. */
 static bool may_be_own(const unipool_block *block, const unipool_stream_view *view) {
@@ -32,7 +32,7 @@ static bool sanitizer_is_attached(void) {
  * thing, and calls the free a race unless events are waited for. Nobody else gets these events,
  * since one on the legacy stream holds up the blocking streams. */
 static bool is_sanitized(const unipool_block *block) {
-  return block->chunk->tier == UNIPOOL_SINGLE && block->chunk->kind == UNIPOOL_FROM_POOL &&
+  return block->chunk->tier == UNIPOOL_SINGLE && block->chunk->source == &unipool_pool_source &&
          !block->used_by_graph && sanitizer_is_attached();
 }
 

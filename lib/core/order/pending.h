@@ -3,7 +3,7 @@
 #define UNIPOOL_CORE_ORDER_PENDING_H_
 
 #include "lib/core/cuda/streams.h"
-#include "lib/core/memory/heap.h"
+#include "lib/core/heap/heap.h"
 
 /* A stream of a primary context, which lives until the block is freed. */
 typedef struct unipool_other_stream {

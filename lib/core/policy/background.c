@@ -3,7 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#include "lib/core/base/clock.h"
+#include "lib/core/support/clock.h"
 
 static atomic_bool exiting;
 static atomic_int working;

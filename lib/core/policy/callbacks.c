@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "lib/core/base/message.h"
+#include "lib/core/support/message.h"
 
 typedef struct entry {
   struct entry *next;

@@ -1,8 +1,8 @@
 #include "lib/core/policy/growth.h"
 
-#include "lib/core/base/message.h"
-#include "lib/core/memory/confinement.h"
 #include "lib/core/policy/release.h"
+#include "lib/core/sources/confinement.h"
+#include "lib/core/support/message.h"
 
 /* Whole blocks of this size fill it. Under a limit it is smaller. */
 static size_t shared_chunk_size(const unipool_pool_state *pool, size_t size) {
@@ -27,12 +27,12 @@ static bool driver_places(const unipool_pool_state *pool, const unipool_need *ne
 }
 
 static unipool_chunk exact_chunk(const unipool_pool_state *pool, const unipool_need *need) {
-  unipool_chunk chunk = {.size = need->size, .kind = pool->backing.kind};
-  if (need->as_device_memory) chunk.kind = UNIPOOL_FROM_HOST;
-  chunk.tier = need->as_device_memory || !pool->settings.cache_limit ? UNIPOOL_SINGLE
-               : need->size <= UNIPOOL_LARGEST_SMALL                 ? UNIPOOL_SMALL
-               : driver_places(pool, need)                           ? UNIPOOL_WHOLE
-                                                                     : UNIPOOL_SPLIT;
+  unipool_chunk chunk = {.size = need->size,
+                         .source = need->source ? need->source : pool->backing.source};
+  chunk.tier = !unipool_pool_may_reuse(pool, need)   ? UNIPOOL_SINGLE
+               : need->size <= UNIPOOL_LARGEST_SMALL ? UNIPOOL_SMALL
+               : driver_places(pool, need)           ? UNIPOOL_WHOLE
+                                                     : UNIPOOL_SPLIT;
   return chunk;
 }
 
@@ -109,7 +109,7 @@ static CUresult take(unipool_pool_state *pool, unipool_chunk *chunk, unipool_con
                         : unipool_backing_take(backing, chunk, pool->device->own_stream);
   if (result) return result;
   unipool_peak_raise(&pool->supply.most_used, backing->on_card + backing->plain);
-  if (!pool->settings.limit || chunk->kind != UNIPOOL_FROM_POOL) return CUDA_SUCCESS;
+  if (!pool->settings.limit || chunk->source != &unipool_pool_source) return CUDA_SUCCESS;
 
   /* The driver grows rather than join holes that work may still be using. */
   uint64_t reserved = unipool_backing_totals(backing).reserved;
@@ -125,13 +125,6 @@ static CUresult take(unipool_pool_state *pool, unipool_chunk *chunk, unipool_con
 static unipool_status grow(unipool_pool_state *pool, const unipool_need *need,
                            unipool_effort effort, unipool_block **block) {
   unipool_give_chunks(pool, UNIPOOL_WITHOUT_WAITING);
-  if (need->as_device_memory) {
-    /* The device has just been waited for, and spilled memory does not come from the driver's pool.
-     */
-    unipool_give_chunks(pool, UNIPOOL_PLAIN_TOO);
-    uint64_t reserved = unipool_backing_totals(&pool->backing).reserved - pool->backing.plain;
-    unipool_backing_trim(&pool->backing, unipool_excess(reserved, need->size));
-  }
   unipool_confined *own = unipool_confined_for(&pool->backing, need);
   unipool_chunk chunk = ample_chunk(pool, need);
   CUresult result = take(pool, &chunk, own, UNIPOOL_IF_ROOM);

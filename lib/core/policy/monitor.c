@@ -1,20 +1,72 @@
 #include "lib/core/policy/monitor.h"
 
-#include "lib/core/base/clock.h"
-#include "lib/core/base/message.h"
-#include "lib/core/base/options.h"
-#include "lib/core/base/trace.h"
+#include <string.h>
+
 #include "lib/core/policy/background.h"
-#include "lib/core/policy/idle_release.h"
+#include "lib/core/policy/features.h"
 #include "lib/core/policy/release.h"
-#include "lib/core/policy/stats.h"
+#include "lib/core/support/clock.h"
+#include "lib/core/support/message.h"
+#include "lib/core/support/options.h"
+
+/* The `idle_release` period is watched in parts, so memory goes back at most one part late. */
+enum { PERIOD_PARTS = 4 };
+
+/* It starts as zeros. */
+typedef struct idle_watch {
+  uint64_t highs[1 + PERIOD_PARTS]; /* the most used, in this part and in those before it */
+  uint64_t part_began;
+} idle_watch;
 
 typedef struct watch {
   uint64_t requests[UNIPOOL_LANES]; /* each lane's count, at the last tick */
-  unipool_idle_watch idle;
+  idle_watch idle;
 } watch;
 
 static atomic_bool running;
+
+/* The most of the driver's pool that has been in use over the period. */
+static uint64_t note_use(idle_watch *idle, uint64_t used, uint64_t period) {
+  uint64_t *highs = idle->highs;
+  uint64_t now = unipool_now();
+  uint64_t parts = (now - idle->part_began) / unipool_max(period / PERIOD_PARTS, 1);
+  if (parts) idle->part_began = now;
+  for (parts = unipool_min(parts, 1 + PERIOD_PARTS); parts; parts--) {
+    memmove(highs + 1, highs, PERIOD_PARTS * sizeof *highs);
+    highs[0] = 0;
+  }
+  highs[0] = unipool_max(highs[0], used);
+  for (int part = 0; part <= PERIOD_PARTS; part++) used = unipool_max(used, highs[part]);
+  return used;
+}
+
+/* Gives the period, or 0, and what the pool is to keep. The host pool has a bound of its own. */
+static uint64_t find_terms(const unipool_pool_state *pool, unipool_totals totals, uint64_t *keep) {
+  uint64_t period = unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
+  const unipool_backing *backing = &pool->backing;
+  *keep = backing->on_the_host ? 0 : unipool_option_bytes(UNIPOOL_OPTION_RESERVE, backing->total);
+  if (!backing->on_the_host || period - 1 < UNIPOOL_HOST_IDLE_PERIOD) return period;
+  uint64_t allowed = totals.used + backing->total / UNIPOOL_HOST_IDLE_PART;
+  if (totals.reserved <= allowed + UNIPOOL_GRANULE) return period;
+  *keep = allowed;
+  return UNIPOOL_HOST_IDLE_PERIOD;
+}
+
+/* Trims the part of the pool that has not been needed for the `idle_release` period. */
+static void trim_unneeded(unipool_pool_state *pool, idle_watch *idle) {
+  unipool_totals totals = unipool_backing_totals(&pool->backing);
+  uint64_t used = unipool_max(totals.used, atomic_exchange(&pool->supply.most_used, 0) +
+                                               unipool_backing_outside(&pool->backing, totals));
+  uint64_t keep;
+  uint64_t period = find_terms(pool, totals, &keep);
+  if (!period || !idle->part_began) {
+    *idle = (idle_watch){{totals.reserved}, period ? unipool_now() : 0};
+    return;
+  }
+  keep = unipool_max(keep, note_use(idle, used, period));
+  if (totals.reserved >= keep + UNIPOOL_GRANULE)
+    unipool_backing_trim(&pool->backing, unipool_excess(keep, pool->backing.plain));
+}
 
 /* A block in a bin looks used. Merging bins costs a running loop a few slower hits. */
 static void merge_bins(unipool_pool_state *pool, watch *state) {
@@ -51,8 +103,8 @@ static void tick(unipool_pool_state *pool, watch *state, bool only_samples) {
   if (!(releases || trims || unipool_trace_is_on()) || !unipool_background_enter(pool, &scope))
     return;
   if (releases) release_idle_memory(pool);
-  if (trims && !only_samples) unipool_idle_release_look(pool, &state->idle);
-  if (unipool_trace_is_on()) unipool_stats_sample(pool);
+  if (trims && !only_samples) trim_unneeded(pool, &state->idle);
+  if (unipool_trace_is_on()) unipool_features.profiler.sample(pool);
   unipool_scope_leave(&scope);
 }
 
@@ -69,7 +121,7 @@ static void *run(void *unused) {
       unipool_pool_state *pool = unipool_pool_numbered(number);
       if (pool) tick(pool, &watches[unipool_next_number(number)], only_samples);
     }
-    unipool_trace_flush();
+    if (unipool_trace_is_on()) unipool_features.profiler.flush();
     unipool_background_end();
   }
 }

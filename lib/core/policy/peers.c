@@ -1,6 +1,6 @@
 #include "lib/core/policy/peers.h"
 
-#include "lib/core/base/message.h"
+#include "lib/core/support/message.h"
 
 static atomic_bool all_wanted;
 static _Atomic uint64_t attempted[UNIPOOL_MAX_DEVICES];

@@ -2,11 +2,11 @@
 #ifndef UNIPOOL_CORE_POLICY_POOL_H_
 #define UNIPOOL_CORE_POLICY_POOL_H_
 
-#include "lib/core/cache/counters.h"
-#include "lib/core/memory/backing.h"
+#include "lib/core/heap/counters.h"
 #include "lib/core/order/order.h"
+#include "lib/core/sources/confinement.h"
 
-/* The options, in this pool's terms: settings.c. */
+/* The options, in this pool's terms. */
 typedef struct unipool_settings {
   _Atomic uint64_t limit;
   _Atomic uint64_t threshold;
@@ -19,7 +19,7 @@ typedef struct unipool_supply_state {
   pthread_mutex_t lock;
   uint64_t next_glance;
   uint64_t reserved;          /* under a limit, after the pool last grew */
-  _Atomic uint64_t most_used; /* by us, since idle_release.c last looked */
+  _Atomic uint64_t most_used; /* by us, since the monitor last looked */
 } unipool_supply_state;
 
 /* recovery.c. */
@@ -92,7 +92,22 @@ static inline bool unipool_pool_confines(const unipool_pool_state *pool) {
 
 static inline bool unipool_pool_may_reuse(const unipool_pool_state *pool,
                                           const unipool_need *need) {
-  return pool->settings.cache_limit && !need->as_device_memory;
+  return pool->settings.cache_limit && !need->source;
+}
+
+/* Turns the options into the settings. */
+unipool_status unipool_settings_apply(unipool_pool_state *pool);
+
+/* Makes the driver's pool hold what the `reserve` option says. */
+unipool_status unipool_settings_reserve(unipool_pool_state *pool);
+
+/* The private stream whose memory a request may have. Small blocks get none: their chunks serve
+ * every lane, and a program may wait for a large block's readers only before its next large one. */
+static inline unipool_confined *unipool_confined_for(unipool_backing *backing,
+                                                     const unipool_need *need) {
+  return unipool_need_is_a_lanes(need) && need->size > UNIPOOL_LARGEST_SMALL
+             ? unipool_confined_find(backing, need->home, need->epoch)
+             : NULL;
 }
 
 #endif /* UNIPOOL_CORE_POLICY_POOL_H_ */

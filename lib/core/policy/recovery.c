@@ -1,13 +1,11 @@
 #include "lib/core/policy/recovery.h"
 
-#include "lib/core/base/clock.h"
-#include "lib/core/base/message.h"
-#include "lib/core/base/sockets.h"
 #include "lib/core/cuda/wait.h"
-#include "lib/core/memory/vacancy.h"
+#include "lib/core/heap/vacancy.h"
 #include "lib/core/policy/callbacks.h"
-#include "lib/core/policy/neighbours.h"
 #include "lib/core/policy/release.h"
+#include "lib/core/support/clock.h"
+#include "lib/core/support/message.h"
 
 typedef struct shortage {
   unipool_pool_state *pool;
@@ -76,11 +74,9 @@ static bool trim_driver_pool(shortage *now) {
   return true;
 }
 
-/* Our own idle memory goes first, and with it what a failed try has left reserved. */
 static bool ask_neighbours(shortage *now) {
-  if (now->plea.over || !unipool_neighbours_could_help(now->pool, now->size)) return false;
-  trim_driver_pool(now);
-  return unipool_neighbours_ask(now->pool, now->size, &now->plea);
+  return unipool_features.neighbours.reclaim &&
+         unipool_features.neighbours.reclaim(now->pool, now->size, &now->plea);
 }
 
 /* A hopeless last try would map the rest of the card only to give it up again. */
@@ -115,20 +111,12 @@ static const struct {
     {ask_program, UNIPOOL_IF_ROOM},
 };
 
-/* A last try maps all that it can, and keeps it if it fails. Two at once could each get half of the
- * card and both fail, so processes take turns, and one that fails leaves the next the whole. */
 static unipool_status try_again(shortage *now, unipool_effort effort, unipool_retry *retry,
                                 void *argument) {
-  unipool_pool_state *pool = now->pool;
-  if (effort != UNIPOOL_LAST_TRY || pool->backing.on_the_host ||
-      !unipool_neighbours_could_help(pool, now->size)) {
-    return retry(pool, effort, argument);
-  }
-  int turn = unipool_neighbours_await_turn(pool, &now->plea);
-  unipool_status status = retry(pool, effort, argument);
-  if (status == UNIPOOL_OUT_OF_MEMORY) trim_driver_pool(now);
-  unipool_socket_close(turn);
-  return status;
+  return effort == UNIPOOL_LAST_TRY && unipool_features.neighbours.last_try
+             ? unipool_features.neighbours.last_try(now->pool, now->size, &now->plea, retry,
+                                                    argument)
+             : retry(now->pool, effort, argument);
 }
 
 /* The live bytes do not show a free that another thread's allocation has made up for. */

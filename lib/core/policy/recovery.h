@@ -2,11 +2,7 @@
 #ifndef UNIPOOL_CORE_POLICY_RECOVERY_H_
 #define UNIPOOL_CORE_POLICY_RECOVERY_H_
 
-#include "lib/core/policy/growth.h"
-
-/* Tries again for whatever was short. UNIPOOL_OUT_OF_MEMORY asks for more to be reclaimed. */
-typedef unipool_status unipool_retry(unipool_pool_state *pool, unipool_effort effort,
-                                     void *argument);
+#include "lib/core/policy/features.h"
 
 /* Runs the reclaimers in turn, each followed by `retry`. A failure leaves nothing idle reserved. */
 unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_retry *retry,

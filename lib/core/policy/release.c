@@ -1,7 +1,7 @@
 #include "lib/core/policy/release.h"
 
-#include "lib/core/base/clock.h"
-#include "lib/core/memory/confinement.h"
+#include "lib/core/sources/confinement.h"
+#include "lib/core/support/clock.h"
 
 static void lock(unipool_pool_state *pool) {
   unipool_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
@@ -57,7 +57,8 @@ static void confine(unipool_pool_state *pool, unipool_shelf *shelf, bool marks) 
   for (unipool_block *next; whole; whole = next) {
     next = whole->next;
     /* Asked again, since the first use by another device may have come just before this free. */
-    if (unipool_pool_confines(pool) && unipool_confine(&pool->backing, whole, shelf, epoch)) {
+    if (unipool_pool_confines(pool) &&
+        unipool_confine(&pool->backing, whole->chunk, whole->freed_at, shelf, epoch)) {
       unipool_heap_forget_chunk(&pool->heap, whole);
     } else {
       unipool_heap_restore_chunk(&pool->heap, whole, shelf, epoch);
@@ -66,7 +67,7 @@ static void confine(unipool_pool_state *pool, unipool_shelf *shelf, bool marks) 
 }
 
 static bool goes_without_waiting(const unipool_chunk *chunk) {
-  return !chunk->exported && (chunk->kind == UNIPOOL_FROM_POOL || chunk->kind == UNIPOOL_SPILLED);
+  return !chunk->exported && !chunk->source->free_waits;
 }
 
 static bool is_not_exported(const unipool_chunk *chunk) { return !chunk->exported; }

@@ -1,10 +1,8 @@
 #include "lib/core/policy/stats.h"
 
-#include "lib/core/base/message.h"
-#include "lib/core/base/trace.h"
-#include "lib/core/memory/vacancy.h"
-#include "lib/core/policy/holders.h"
-#include "lib/core/policy/neighbours.h"
+#include "lib/core/heap/vacancy.h"
+#include "lib/core/policy/features.h"
+#include "lib/core/support/message.h"
 
 unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
   unipool_totals totals = unipool_backing_totals(&pool->backing);
@@ -52,20 +50,6 @@ uint64_t unipool_stats_available(unipool_pool_state *pool, const unipool_stats *
   return largest / UNIPOOL_ALIGNMENT * UNIPOOL_ALIGNMENT;
 }
 
-/* Without the supply lock, a chunk that the driver counts and we do not yet would look like an
- * outsider's. Samplers wait for each other, or a request's row could overtake its sample. */
-void unipool_stats_sample(unipool_pool_state *pool) {
-  static pthread_mutex_t sampling = PTHREAD_MUTEX_INITIALIZER;
-  pthread_mutex_lock(&sampling);
-  if (unipool_try_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY)) {
-    unipool_totals totals = unipool_backing_totals(&pool->backing);
-    unipool_trace_totals(pool->heap.device, totals.reserved,
-                         unipool_backing_outside(&pool->backing, totals));
-    unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
-  }
-  pthread_mutex_unlock(&sampling);
-}
-
 static void mention(const char *name, uint64_t bytes, int *mentioned) {
   if (bytes)
     unipool_message_append("%s %s %s", (*mentioned)++ ? "," : "", name, UNIPOOL_BYTES(bytes));
@@ -85,7 +69,7 @@ void unipool_stats_mention_parts(const unipool_pool_state *pool, const unipool_s
 }
 
 static void count_spilled(const unipool_block *block, void *by_owner) {
-  if (block->chunk->kind == UNIPOOL_SPILLED && unipool_block_is_live(block))
+  if (block->chunk->source->spills && unipool_block_is_live(block))
     ((uint64_t *)by_owner)[UNIPOOL_PEEK(block->owner)] += UNIPOOL_PEEK(block->requested);
 }
 
@@ -111,7 +95,7 @@ void unipool_stats_explain_shortage(unipool_pool_state *pool, const unipool_requ
   unipool_message_append(
       " Contexts, other allocators and other processes hold %s.",
       UNIPOOL_BYTES(unipool_excess(stats.device_total, stats.reserved + free_bytes)));
-  unipool_neighbours_mention(pool);
+  if (unipool_features.neighbours.explain) unipool_features.neighbours.explain(pool);
   if (stats.limit) unipool_message_append(" UNIPOOL_LIMIT is %s.", UNIPOOL_BYTES(stats.limit));
   if (stats.spilled)
     unipool_message_append(" %s is spilled to the host.", UNIPOOL_BYTES(stats.spilled));
@@ -120,5 +104,4 @@ void unipool_stats_explain_shortage(unipool_pool_state *pool, const unipool_requ
     unipool_message_append(" %s is limited to %s.", unipool_owner_name(request->owner),
                            UNIPOOL_BYTES(own_limit));
   }
-  unipool_holders_mention(pool);
 }

@@ -1,4 +1,4 @@
-/* Statistics, and the trace's samples and the out-of-memory message that are made from them. */
+/* Statistics, and the out-of-memory message that is made from them. */
 #ifndef UNIPOOL_CORE_POLICY_STATS_H_
 #define UNIPOOL_CORE_POLICY_STATS_H_
 
@@ -9,9 +9,6 @@ unipool_stats unipool_stats_gather(const unipool_pool_state *pool);
 
 /* From gathered figures and device_free. Needs no scope. */
 uint64_t unipool_stats_available(unipool_pool_state *pool, const unipool_stats *stats);
-
-/* Writes the pool's totals to the trace, unless another thread is changing them. */
-void unipool_stats_sample(unipool_pool_state *pool);
 
 /* Sets the thread's message. */
 void unipool_stats_explain_shortage(unipool_pool_state *pool, const unipool_request *request);

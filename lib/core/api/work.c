@@ -1,0 +1,67 @@
+/* Trims, and what adapters tell and ask about the program's work. None of it breaks a capture. */
+#include "lib/core/api/start.h"
+#include "lib/core/cuda/wait.h"
+#include "lib/core/policy/pool.h"
+#include "lib/core/policy/recovery.h"
+#include "lib/core/support/message.h"
+
+unipool_status unipool_adapter_await_device(int ordinal) {
+  UNIPOOL_TRY(unipool_device_check(ordinal));
+  unipool_wait_result waited;
+  /* The caller goes on to give the memory up. */
+  do {
+    waited = unipool_wait(unipool_device_bit(ordinal), UINT64_MAX);
+  } while (waited.interrupted);
+  return unipool_driver_status(waited.result, "waiting for the device");
+}
+
+void unipool_adapter_note_capture(int ordinal) {
+  unipool_pool_state *pool = unipool_forked ? NULL : unipool_pool_started(ordinal);
+  if (pool) unipool_heap_note_capture(&pool->heap);
+}
+
+static bool has_finished(unipool_device *device, unipool_stream stream, unsigned long long *id) {
+  unipool_stream_view view;
+  unipool_scope scope;
+  if (unipool_stream_examine(&view, device, stream) || view.capturing ||
+      unipool_scope_enter(&scope, view.context->handle))
+    return false;
+  bool finished = !unipool_cuda.stream_id(stream, id) && !unipool_cuda.stream_query(stream);
+  unipool_scope_leave(&scope);
+  return finished;
+}
+
+void unipool_adapter_leave_stream(unipool_stream stream, unipool_owner owner) {
+  if (unipool_forked || unipool_stream_is_default(stream)) return;
+  uint64_t key = unipool_lane_key((uintptr_t)stream, owner);
+  for (uint64_t left = unipool_devices_in_use(); left; left &= left - 1) {
+    unipool_pool_state *pool = unipool_pool_started(__builtin_ctzll(left));
+    unipool_lane *lane = pool ? unipool_lanes_find(&pool->lanes, key) : NULL;
+    if (!lane || !unipool_cuda.stream_id) continue;
+    unsigned long long id = 0;
+    bool finished = has_finished(pool->device, stream, &id);
+    unipool_lane_end_stream(lane, key, id, finished);
+  }
+}
+
+static unipool_status trim(int ordinal) {
+  unipool_pool_state *pool;
+  unipool_scope scope;
+  UNIPOOL_TRY(unipool_start_and_enter(&pool, ordinal, &scope));
+  unipool_status status = unipool_recovery_trim(pool);
+  unipool_scope_leave(&scope);
+  return status;
+}
+
+unipool_status unipool_adapter_trim_devices(void) {
+  for (int ordinal = 0; ordinal < UNIPOOL_MAX_DEVICES && !unipool_forked; ordinal++) {
+    if (unipool_pool_started(ordinal)) UNIPOOL_TRY(trim(ordinal));
+  }
+  return UNIPOOL_OK;
+}
+
+unipool_status unipool_trim(int device) {
+  if (device != UNIPOOL_ALL_DEVICES && device != UNIPOOL_HOST) return trim(device);
+  if (device == UNIPOOL_ALL_DEVICES) UNIPOOL_TRY(unipool_adapter_trim_devices());
+  return unipool_host_pool && !unipool_forked ? trim(UNIPOOL_HOST) : UNIPOOL_OK;
+}

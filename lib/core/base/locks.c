@@ -1,5 +1,0 @@
-#include "lib/core/base/locks.h"
-
-#ifdef UNIPOOL_DEBUG
-_Thread_local unsigned unipool_ranks_held;
-#endif

@@ -1,0 +1,107 @@
+/* A block's record and its life cycle. */
+#ifndef UNIPOOL_CORE_HEAP_BLOCKS_H_
+#define UNIPOOL_CORE_HEAP_BLOCKS_H_
+
+#include "lib/core/sources/source.h"
+
+/* A block is always in one of these places, and moves between two of them only by way of one
+ * thread's hand. A build with UNIPOOL_DEBUG asserts that.
+ *
+ *   driver -> IDLE -> LIVE -+-> BINNED -> LIVE or IDLE     small, and used on its own stream only
+ *               ^           +-> PENDING -> IDLE            until other streams' events have passed
+ *               |           +-> IN_GRAPH -> IDLE           until the graphs that use it have died
+ *               +-----------+
+ *
+ * An idle block lies on a shelf, which says who may have it next: see heap.h. */
+typedef enum unipool_place {
+  UNIPOOL_IN_HAND,
+  UNIPOOL_IDLE,
+  UNIPOOL_LIVE,
+  UNIPOOL_BINNED,
+  UNIPOOL_PENDING,
+  UNIPOOL_IN_GRAPH
+} unipool_place;
+
+typedef struct unipool_block {
+  /* The address and whether it is live share a word, so that one exchange checks both. A record
+   * fills one pair of cache lines, so that two threads' records never share one. */
+  _Alignas(128) _Atomic uintptr_t tag;
+  _Atomic(struct unipool_block *) same_bucket;
+  size_t size;
+  _Atomic size_t requested;
+  union {
+    struct unipool_lane *lane; /* counts it */
+    uint64_t freed_at;         /* a stamp, once it is behind events or on a shelf */
+  };
+  union {
+    struct {
+      struct unipool_block *next;                 /* in a bin, or among the pending */
+      struct unipool_other_stream *other_streams; /* that use it, besides its own */
+    };
+    struct {
+      struct unipool_block *smaller; /* on its shelf */
+      struct unipool_block *larger;
+    };
+  };
+  uint32_t epoch; /* of `home` when the block left it */
+  int8_t device;  /* or UNIPOOL_HOST */
+  _Atomic uint8_t owner;
+  uint8_t bin;      /* UNIPOOL_BINS if it has none */
+  bool needs_fence; /* events cannot cover all of its uses */
+
+  struct unipool_shelf *home; /* where it returns once freed; NULL if it has no stream */
+  _Atomic(unipool_stream) stream;
+  uint32_t graphs; /* that hold it; with `freed_under_graphs`, guarded by the captures' lock */
+  bool freed_under_graphs;
+  bool used_by_graph; /* it was allocated or used in a capture */
+  uint8_t place;
+  _Atomic uint32_t site; /* where it was allocated, and under which tag; 0 if unknown */
+
+  /* Guarded by the heap's lock. */
+  unipool_chunk *chunk;
+  struct unipool_block *before; /* its neighbours in the chunk */
+  struct unipool_block *after;
+  struct unipool_shelf *shelf; /* NULL unless it is idle */
+} unipool_block;
+
+enum { UNIPOOL_TAG_LIVE = 1, UNIPOOL_TAG_CLAIMED = 2, UNIPOOL_TAG_STATE = 3 };
+
+#ifdef UNIPOOL_DEBUG
+static inline void unipool_block_move(unipool_block *block, unipool_place from, unipool_place to) {
+  UNIPOOL_ASSERT(block->place == from);
+  block->place = (uint8_t)to;
+}
+#else
+#define unipool_block_move(block, from, to) ((void)0)
+#endif
+#define unipool_block_put(block, place) unipool_block_move(block, UNIPOOL_IN_HAND, place)
+#define unipool_block_pick_up(block, place) unipool_block_move(block, place, UNIPOOL_IN_HAND)
+
+static inline uintptr_t unipool_block_address(const unipool_block *block) {
+  return UNIPOOL_PEEK(block->tag) & ~(uintptr_t)UNIPOOL_TAG_STATE;
+}
+
+/* A block that a thread has claimed is still live. */
+static inline bool unipool_block_is_live(const unipool_block *block) {
+  return block->tag & UNIPOOL_TAG_STATE;
+}
+
+/* Hands a block to its user, or back to them after a claim. */
+static inline void *unipool_block_publish(unipool_block *block) {
+  uintptr_t address = unipool_block_address(block);
+  unipool_block_put(block, UNIPOOL_LIVE);
+  atomic_store_explicit(&block->tag, address | UNIPOOL_TAG_LIVE, memory_order_release);
+  return (void *)address;
+}
+
+/* Ends a claim with the block freed, and still in hand. */
+static inline void unipool_block_mark_free(unipool_block *block) {
+  atomic_store_explicit(&block->tag, unipool_block_address(block), memory_order_release);
+}
+
+static inline unipool_block_info unipool_block_describe(const unipool_block *block) {
+  return (unipool_block_info){(void *)unipool_block_address(block), UNIPOOL_PEEK(block->requested),
+                              block->device, UNIPOOL_PEEK(block->stream)};
+}
+
+#endif /* UNIPOOL_CORE_HEAP_BLOCKS_H_ */

@@ -1,0 +1,24 @@
+/* Finds a live block by its address, usually with no lock. */
+#ifndef UNIPOOL_CORE_HEAP_TABLE_H_
+#define UNIPOOL_CORE_HEAP_TABLE_H_
+
+#include "lib/core/heap/blocks.h"
+
+/* Takes the live block at `ptr` in hand, or gives NULL if there is none. */
+unipool_block *unipool_table_claim(const void *ptr);
+unipool_block *unipool_table_claim_on_host(const void *ptr);
+
+/* For a forked child, whose parent has held the table still across the fork. */
+bool unipool_table_had(const void *ptr);
+void unipool_table_hold_still(void);
+void unipool_table_let_go(void);
+
+/* The status and message for a pointer that could not be claimed. */
+unipool_status unipool_table_refuse(const void *ptr, const char *action);
+
+/* A block is in the table from when it leaves a shelf until it is freed to anywhere but a bin. Its
+ * record must never be freed, since readers hold no lock. */
+void unipool_table_add(unipool_block *block);
+void unipool_table_remove(unipool_block *block);
+
+#endif /* UNIPOOL_CORE_HEAP_TABLE_H_ */

@@ -1,0 +1,63 @@
+/* Where the features take part in the core's work. The core includes none of them: each fills in
+ * its part of this table when the library loads. Without a feature, its functions are NULL. */
+#ifndef UNIPOOL_CORE_POLICY_FEATURES_H_
+#define UNIPOOL_CORE_POLICY_FEATURES_H_
+
+#include "lib/core/policy/growth.h"
+
+/* One request's dealings with the neighbours, which have one bounded wait. It starts as zeros. */
+typedef struct unipool_plea {
+  uint64_t patience;
+  uint64_t deadline;
+  bool helped;
+  bool over;
+  bool gave_up_on_turn;
+} unipool_plea;
+
+/* Tries again for whatever was short. UNIPOOL_OUT_OF_MEMORY asks for more to be reclaimed. */
+typedef unipool_status unipool_retry(unipool_pool_state *pool, unipool_effort effort,
+                                     void *argument);
+
+/* A function that gets a pool is called in its scope. Each `explain` adds to the thread's
+ * out-of-memory message. */
+typedef struct unipool_feature_table {
+  struct {
+    unipool_status (*start)(unipool_pool_state **host_pool);
+    unipool_status (*apply_options)(unipool_pool_state *host_pool);
+    void (*explain)(unipool_pool_state *host_pool, size_t size);
+    /* Serves a request from host memory once recovery has failed, if the `spill` option allows. */
+    unipool_status (*spill)(unipool_pool_state *pool, const unipool_request *request,
+                            const unipool_need *need, unipool_block **block);
+  } pinned;
+  struct {
+    /* For a pool that is starting, or with NULL for a context. True if it is worth trying again. */
+    bool (*make_room)(const unipool_pool_state *pool, int ordinal, unipool_plea *plea);
+    void (*apply_options)(unipool_pool_state *pool);
+    /* Asks until the card has `size` free. True if it is worth trying again. */
+    bool (*reclaim)(unipool_pool_state *pool, size_t size, unipool_plea *plea);
+    /* Makes a request's last try, while no neighbour makes one. */
+    unipool_status (*last_try)(unipool_pool_state *pool, size_t size, unipool_plea *plea,
+                               unipool_retry *retry, void *argument);
+    void (*explain)(const unipool_pool_state *pool);
+  } neighbours;
+  struct {
+    atomic_bool tracing;
+    atomic_bool marking; /* set for good by the first tag or site */
+    unipool_status (*apply_options)(void);
+    /* These three are called only while `tracing`. */
+    void (*event)(const char *action, unipool_block_info block, unipool_owner owner);
+    void (*sample)(unipool_pool_state *pool);
+    void (*flush)(void);
+    /* The site and tag of what this thread allocates now. Called only while `marking`. */
+    uint32_t (*mark)(unipool_owner owner);
+    void (*explain)(unipool_pool_state *pool);
+  } profiler;
+} unipool_feature_table;
+
+extern __attribute__((visibility("hidden"))) unipool_feature_table unipool_features;
+
+static inline bool unipool_trace_is_on(void) {
+  return UNIPOOL_PEEK(unipool_features.profiler.tracing);
+}
+
+#endif /* UNIPOOL_CORE_POLICY_FEATURES_H_ */

@@ -1,0 +1,176 @@
+#include "lib/core/sources/choice.h"
+
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include "lib/core/support/message.h"
+#include "lib/core/support/options.h"
+#include "lib/core/support/owners.h"
+#include "lib/core/support/tuning.h"
+
+/* The program is left as many again. */
+bool unipool_has_addresses_for_pools(uint64_t bytes) {
+  struct rlimit limit;
+  if (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur == RLIM_INFINITY) return true;
+  void *trial =
+      mmap(NULL, 4 * bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return trial != MAP_FAILED && !munmap(trial, 4 * bytes);
+}
+
+/* The default pool takes its share too. 0 if there are too few addresses even for one card. */
+static size_t largest_pool(uint64_t total) {
+  size_t cards = UNIPOOL_CARDS_OF_ADDRESSES;
+  while (cards && !unipool_has_addresses_for_pools((cards + 1) * total)) cards /= 2;
+  return unipool_round_up(cards * total, UNIPOOL_GRANULE);
+}
+
+CUresult unipool_device_has_pools(int ordinal, uint64_t total, int *has_pools) {
+  *has_pools = 0;
+  return largest_pool(total) ? unipool_cuda.device_attribute(
+                                   has_pools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, ordinal)
+                             : CUDA_SUCCESS;
+}
+
+/* The driver gives a pool addresses for twice its `size`. */
+static CUmemPoolProps describe_pool(const unipool_backing *backing, bool exportable, size_t size) {
+  CUmemPoolProps props;
+  memset(&props, 0, sizeof props);
+  props.allocType =
+      backing->managed ? CU_MEM_ALLOCATION_TYPE_MANAGED : CU_MEM_ALLOCATION_TYPE_PINNED;
+  props.location =
+      (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = backing->device->ordinal};
+  if (exportable) props.handleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  if (!backing->managed && unipool_cuda.version >= 12020)
+    memcpy(UNIPOOL_POOL_MAX_SIZE(props), &size, sizeof size);
+  return props;
+}
+
+static CUresult create_pool(unipool_backing *backing, unipool_pool_choice choice) {
+  const unipool_device *device = backing->device;
+  backing->exportable = choice == UNIPOOL_POOL_EXPORTABLE;
+  size_t cap =
+      unipool_round_up(unipool_option_bytes(UNIPOOL_OPTION_LIMIT, device->total), UNIPOOL_GRANULE);
+  CUmemPoolProps props =
+      describe_pool(backing, backing->exportable, cap ? cap : largest_pool(device->total));
+  if (cap && !backing->managed && unipool_cuda.version < 12020) {
+    unipool_warn(
+        "a driver before CUDA 12.2 cannot cap a pool; the limit binds only unipool's callers");
+  }
+  /* A start that failed later on has made the pool already. */
+  CUresult result = backing->pool ? CUDA_SUCCESS : unipool_cuda.pool_create(&backing->pool, &props);
+  if (result || backing->managed) return result;
+  return unipool_cuda.make_pool_current(device->ordinal, backing->pool);
+}
+
+static atomic_bool exports_expected;
+
+void unipool_adapter_expect_exports(void) { exports_expected = true; }
+
+static bool has_users(CUmemoryPool default_pool) {
+  return unipool_outsiders_named() ||
+         unipool_pool_counter(default_pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 0) ||
+         unipool_pool_counter(default_pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0);
+}
+
+/* CUDA's guide says that an exportable pool never gives memory back. With CUDA 13 it does. */
+static bool gives_memory_back(CUmemoryPool pool, CUstream stream) {
+  CUdeviceptr address = 0;
+  if (unipool_cuda.version >= 13000) return true;
+  if (unipool_cuda.pool_alloc(&address, 1, pool, stream)) return false;
+  if (unipool_cuda.pool_free(address, stream)) unipool_cuda.pool_free(address, stream);
+  return !unipool_cuda.stream_sync(stream) && !unipool_cuda.pool_trim(pool, 0) &&
+         !unipool_pool_counter(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 1);
+}
+
+/* The pool gets no cap, since the limit may change. Nor does it become the current one: a library
+ * that is not routed could then not allocate in a capture. */
+static CUresult choose_pool(unipool_backing *backing) {
+  int ordinal = backing->device->ordinal;
+  CUmemPoolProps props = describe_pool(backing, true, largest_pool(backing->total));
+  CUmemoryPool default_pool;
+  CUresult result = unipool_cuda.default_pool(&default_pool, ordinal);
+  if (result) return result;
+  if (!backing->pool && exports_expected && !has_users(default_pool)) {
+    CUmemoryPool created;
+    result = unipool_cuda.pool_create(&created, &props);
+    if (!result && gives_memory_back(created, backing->device->own_stream)) {
+      backing->pool = created;
+    } else if (!result) {
+      unipool_cuda.pool_destroy(created);
+    }
+    if (result && result != CUDA_ERROR_NOT_SUPPORTED && result != CUDA_ERROR_INVALID_VALUE)
+      return result;
+  }
+  if (!backing->pool) backing->pool = default_pool;
+  if (backing->pool == default_pool) return CUDA_SUCCESS;
+  backing->exportable = true;
+  backing->beside = default_pool;
+  return CUDA_SUCCESS;
+}
+
+static bool keeps_to_its_stream(const unipool_backing *trial) {
+  CUstream streams[] = {trial->device->private_streams[0], trial->device->own_stream};
+  CUdeviceptr addresses[2] = {0, 0};
+  bool ran = !unipool_backing_allow_reuse(trial, UNIPOOL_NO_REUSE);
+  for (int index = 0; index < 2 && ran; index++) {
+    ran = !unipool_cuda.pool_alloc(&addresses[index], 1, trial->pool, streams[index]);
+    /* A second try is all that can save the memory. */
+    if (ran && unipool_cuda.pool_free(addresses[index], streams[index]))
+      unipool_cuda.pool_free(addresses[index], streams[index]);
+    ran = ran && !unipool_backing_trim(trial, 0) &&
+          unipool_pool_counter(trial->pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 1);
+  }
+  unipool_cuda.stream_sync(streams[0]);
+  return ran && addresses[0] != addresses[1];
+}
+
+void unipool_backing_test_confinement(unipool_backing *backing) {
+  if (!backing->pool || backing->managed) return;
+  unipool_backing trial = {.device = backing->device};
+  CUmemPoolProps props = describe_pool(&trial, false, UNIPOOL_GRANULE);
+  if (unipool_cuda.pool_create(&trial.pool, &props)) return;
+  backing->confines = keeps_to_its_stream(&trial);
+  unipool_backing_trim(&trial, 0);
+  unipool_cuda.pool_destroy(trial.pool);
+}
+
+unipool_status unipool_backing_open(unipool_backing *backing, const unipool_device *device) {
+  int has_pools = 0;
+  UNIPOOL_TRY(
+      unipool_driver_status(unipool_device_has_pools(device->ordinal, device->total, &has_pools),
+                            "asking whether the device has pools"));
+  unipool_options_fix_pool();
+  unipool_pool_choice choice = (unipool_pool_choice)unipool_option_value(UNIPOOL_OPTION_POOL);
+  backing->device = device;
+  backing->total = device->total;
+  backing->managed = choice == UNIPOOL_POOL_MANAGED;
+
+  CUresult result = CUDA_SUCCESS;
+  backing->source = &unipool_pool_source;
+  if (!has_pools || (backing->managed && unipool_cuda.version < 13000)) {
+    backing->source = &unipool_plain_source;
+  } else if (choice == UNIPOOL_POOL_DEFAULT) {
+    result = unipool_cuda.default_pool(&backing->pool, device->ordinal);
+  } else if (choice == UNIPOOL_POOL_AUTO) {
+    result = choose_pool(backing);
+  } else {
+    result = create_pool(backing, choice);
+  }
+  UNIPOOL_TRY(unipool_driver_status(result, "setting up the pool"));
+
+  if (!has_pools && !backing->managed) {
+    unipool_warn(
+        "%s for device %d, so unipool caches plain allocations on it; libraries that need a pool "
+        "cannot share them",
+        largest_pool(device->total) ? "the driver has no memory pools"
+                                    : "`ulimit -v` leaves too few addresses for memory pools",
+        device->ordinal);
+  } else if (choice != UNIPOOL_POOL_DEFAULT && choice != UNIPOOL_POOL_AUTO) {
+    unipool_warn(
+        "device %d does not use its default pool (UNIPOOL_POOL), so libraries that take from that "
+        "one directly stay outside",
+        device->ordinal);
+  }
+  return UNIPOOL_OK;
+}

@@ -1,0 +1,19 @@
+/* Finds or creates a device's pool, as the `pool` option says. */
+#ifndef UNIPOOL_CORE_SOURCES_CHOICE_H_
+#define UNIPOOL_CORE_SOURCES_CHOICE_H_
+
+#include "lib/core/sources/memory.h"
+
+/* Needs a scope. */
+unipool_status unipool_backing_open(unipool_backing *backing, const unipool_device *device);
+
+/* Sets `confines`, if a pool that is made for the purpose shows it. Needs a scope, and room. */
+void unipool_backing_test_confinement(unipool_backing *backing);
+
+/* Whether `ulimit -v` allows pools that can hold so much in all. */
+bool unipool_has_addresses_for_pools(uint64_t bytes);
+
+/* Whether the device has them, and the process has the addresses. */
+CUresult unipool_device_has_pools(int ordinal, uint64_t total, int *has_pools);
+
+#endif /* UNIPOOL_CORE_SOURCES_CHOICE_H_ */

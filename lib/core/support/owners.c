@@ -1,0 +1,86 @@
+#include "lib/core/support/owners.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/core/adapter.h"
+#include "lib/core/support/message.h"
+
+enum { NAME_CAPACITY = 32, MAX_OUTSIDERS = 3 };
+
+#define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+/* Names are only ever appended, so readers need no lock. */
+typedef struct roll {
+  atomic_int count;
+  char names[UNIPOOL_MAX_OWNERS][NAME_CAPACITY];
+} roll;
+
+static roll owners = {1, {"c"}};
+static roll outsiders;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static int find(const roll *in, const char *name) {
+  for (int index = 0, count = in->count; index < count; index++) {
+    if (!strcmp(in->names[index], name)) return index;
+  }
+  return -1;
+}
+
+static int enrol(roll *in, const char *name, int room) {
+  int index = find(in, name);
+  if (index >= 0) return index;
+  pthread_mutex_lock(&lock);
+  index = find(in, name);
+  if (index < 0 && in->count < room) {
+    index = in->count;
+    snprintf(in->names[index], NAME_CAPACITY, "%s", name);
+    in->count++;
+  }
+  pthread_mutex_unlock(&lock);
+  return index;
+}
+
+unipool_status unipool_get_owner(unipool_owner *owner, const char *name) {
+  /* The narrow alphabet keeps a name plain text in a trace, even for a spreadsheet. */
+  if (!owner || !name || !strspn(name, LETTERS) || strlen(name) >= NAME_CAPACITY ||
+      name[strspn(name, LETTERS "0123456789_-.")]) {
+    return unipool_fail(UNIPOOL_INVALID_ARGUMENT,
+                        "an owner needs a place, and a name made of a letter and then up to 30 "
+                        "letters, digits, '_', '-' or '.'");
+  }
+  *owner = enrol(&owners, name, UNIPOOL_MAX_OWNERS);
+  if (*owner >= 0) return UNIPOOL_OK;
+  return unipool_fail(UNIPOOL_UNSUPPORTED, "no room for owner %s: there are %d already", name,
+                      UNIPOOL_MAX_OWNERS);
+}
+
+unipool_status unipool_owner_check(unipool_owner owner) {
+  if (owner >= 0 && owner < owners.count) return UNIPOOL_OK;
+  return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "there is no owner %d", owner);
+}
+
+int unipool_owner_count(void) { return owners.count; }
+
+const char *unipool_owner_name(unipool_owner owner) { return owners.names[owner]; }
+
+void unipool_adapter_name_outsider(const char *name) { enrol(&outsiders, name, MAX_OUTSIDERS); }
+
+bool unipool_outsiders_named(void) { return outsiders.count > 0; }
+
+unipool_label unipool_outsiders(void) {
+  unipool_label label;
+  size_t length = 0;
+  for (int index = 0, count = outsiders.count; index < count; index++) {
+    length += (size_t)snprintf(label.text + length, sizeof label.text - length, "%s+",
+                               outsiders.names[index]);
+  }
+  snprintf(label.text + length, sizeof label.text - length, "other");
+  return label;
+}
+
+_Thread_local const char *unipool_asker;
+
+const char *unipool_adapter_asker(void) { return unipool_asker; }

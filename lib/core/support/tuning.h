@@ -1,0 +1,105 @@
+/* Every number that was chosen rather than given, with its reason. */
+#ifndef UNIPOOL_CORE_SUPPORT_TUNING_H_
+#define UNIPOOL_CORE_SUPPORT_TUNING_H_
+
+#include <stdint.h>
+
+#define UNIPOOL_KIB (UINT64_C(1) << 10)
+#define UNIPOOL_MIB (UINT64_C(1) << 20)
+#define UNIPOOL_MICROSECOND UINT64_C(1000)
+#define UNIPOOL_MILLISECOND UINT64_C(1000000)
+#define UNIPOOL_SECOND UINT64_C(1000000000)
+
+/* Sizes */
+
+/* The driver reserves, remaps and releases in these steps. */
+#define UNIPOOL_GRANULE (32 * UNIPOOL_MIB)
+/* Kernels count on the alignment that the frameworks' own allocators give. */
+#define UNIPOOL_ALIGNMENT 512
+/* The frameworks' own bounds. Programs can count on a small request not taking a larger block. */
+#define UNIPOOL_LARGEST_SMALL UNIPOOL_MIB
+#define UNIPOOL_LARGEST_MEDIUM (10 * UNIPOOL_MIB)
+/* A lane's slabs double in size, so that a stream with one tiny block holds little. */
+#define UNIPOOL_FIRST_SLAB (64 * UNIPOOL_KIB)
+#define UNIPOOL_LARGEST_SLAB (2 * UNIPOOL_MIB)
+/* Under a limit, a chunk for small or medium blocks is at most this part of it. */
+#define UNIPOOL_SHARED_CHUNKS_PER_LIMIT 64
+/* A lane's bins are merged before it takes a slab, once they hold this part of the small chunks.
+ * Sizes that vary at random need about a twelfth to keep hitting. */
+#define UNIPOOL_BINNED_PART 8
+/* A free looks at the cache's bound each time its lane's bins have grown by this much. */
+#define UNIPOOL_BIN_STEP (8 * UNIPOOL_MIB)
+
+/* Driver 580 crashes a process that imports an allocation of more than about 164 granules. */
+#define UNIPOOL_LARGEST_EXPORT (160 * UNIPOOL_GRANULE)
+
+/* The pool gets addresses for twice this many cards. With the driver's own choice, of one,
+ * scattered blocks can use them up while the card is nearly empty. */
+#define UNIPOOL_CARDS_OF_ADDRESSES 8
+
+/* Markers and events */
+
+/* How long a marker is given to come back, in case the device is idle. */
+#define UNIPOOL_GLANCE (15 * UNIPOOL_MICROSECOND)
+/* After finding the device busy, requests do not look again for this long. */
+#define UNIPOOL_BETWEEN_GLANCES (500 * UNIPOOL_MICROSECOND)
+/* Markers thin out once this many have stayed away. */
+#define UNIPOOL_MOST_MARKERS 50000
+/* Events that are kept for each device. A step's worth of copies seldom needs more at once. */
+#define UNIPOOL_SPARE_EVENTS 64
+
+/* Release */
+
+/* So many lanes can have memory confined at once. A multiple of the driver's 8 hardware queues, so
+ * that the program's own streams get the ones that they would have had. */
+#define UNIPOOL_PRIVATE_STREAMS 16
+/* The default bound on the cache, in percent. It holds all that a step frees if that is so little
+ * that a call to the driver for each block would show. */
+#define UNIPOOL_CACHE_PERCENT 3
+/* A lane's own memory is released for it only when that and the request make up this part of the
+ * pool. The driver would otherwise remap it at every request. With a half, the worst of the
+ * recorded jobs holds 6% more. */
+#define UNIPOOL_SLACK_PART 16
+/* Memory that has lain idle this long is released, for libraries that cannot ask. */
+#define UNIPOOL_IDLE_TIME (300 * UNIPOOL_MILLISECOND)
+/* A lane that goes on allocating keeps up to this part of the pool idle, for its gaps. */
+#define UNIPOOL_UNNEEDED_PART 4
+/* An integrated GPU's memory is the system's, so the pool keeps only this part of it. */
+#define UNIPOOL_INTEGRATED_PART 16
+
+/* Shortages */
+
+/* Even with wait=0, a shortage gives the device a moment. */
+#define UNIPOOL_SHORTEST_WAIT (50 * UNIPOOL_MILLISECOND)
+/* A wait this long is reported. */
+#define UNIPOOL_LONG_WAIT (30 * UNIPOOL_SECOND)
+/* Memory in pieces may take the pool this part past its limit before a request is refused. */
+#define UNIPOOL_LIMIT_SLACK_PART 25
+/* Other threads may free more, or take what was recovered, between one round and its retry. */
+#define UNIPOOL_RECOVERY_ROUNDS 4
+/* What a process asks its neighbours for at its start. A context and first use of the math and
+ * collective libraries take about that. */
+#define UNIPOOL_ROOM_TO_START (1536 * UNIPOOL_MIB)
+
+/* The host pool */
+
+/* Idle pinned memory past this part of the RAM goes back at once. */
+#define UNIPOOL_HOST_MOST_IDLE_PART 2
+/* Past this part, it goes back once it has not been needed for a while. Pinning it again takes half
+ * a second for each GiB, so a step that reuses it must not lose it. */
+#define UNIPOOL_HOST_IDLE_PART 16
+#define UNIPOOL_HOST_IDLE_PERIOD (10 * UNIPOOL_SECOND)
+
+/* The monitor */
+
+#define UNIPOOL_TICK (100 * UNIPOOL_MILLISECOND)
+#define UNIPOOL_TRACING_TICK (5 * UNIPOOL_MILLISECOND)
+
+/* Graphs */
+
+/* Reading a node takes about a microsecond. A dropped block is simply held for a graph that has
+ * more nodes than this, plus one for each 4 KiB of the block. */
+#define UNIPOOL_NODES_ALWAYS_READ 1024
+#define UNIPOOL_BYTES_PER_NODE_READ (4 * UNIPOOL_KIB)
+
+#endif /* UNIPOOL_CORE_SUPPORT_TUNING_H_ */

@@ -1,0 +1,99 @@
+#include "lib/features/interop/lent.h"
+
+#include "lib/core/api/inspect.h"
+#include "lib/core/heap/table.h"
+
+/* A loop lends the same few addresses again and again. A full list costs its live blocks a fence.
+ */
+enum { SLOT_BITS = 12, SLOTS = 1 << SLOT_BITS, MOST_LISTED = SLOTS / 2 };
+
+/* A freed loan holds up its lender's stream only once newer ones add up to this much. So the newest
+ * never does, and lender and borrower go on overlapping. The pool grows by no less anyway. */
+#define LEFT_TO_EVENTS UNIPOOL_GRANULE
+
+/* A free does not come by here, so an address may since have passed to a block that was never lent.
+ * That block is then ordered more strictly than it need be. */
+static uintptr_t addresses[SLOTS];
+static int listed;
+
+static uintptr_t *slot_of(const unipool_block *block) {
+  uintptr_t address = unipool_block_address(block);
+  size_t index = unipool_hash(address >> 8, SLOT_BITS);
+  while (addresses[index] && addresses[index] != address) index = (index + 1) % SLOTS;
+  return &addresses[index];
+}
+
+void unipool_loans_fence(void) {
+  for (uintptr_t *slot = addresses; listed; slot++) {
+    if (!*slot) continue;
+    unipool_block *block = unipool_table_claim((void *)*slot);
+    if (block) {
+      block->needs_fence = true;
+      unipool_block_publish(block);
+    }
+    *slot = 0;
+    listed--;
+  }
+}
+
+unipool_block *unipool_loans_open(const void *address) {
+  if (listed == MOST_LISTED) unipool_loans_fence();
+  unipool_block *block = unipool_claim_around(address);
+  if (!block) return NULL;
+  if (block->needs_fence) {
+    unipool_block_publish(block);
+    return NULL;
+  }
+  uintptr_t *slot = slot_of(block);
+  listed += !*slot;
+  *slot = unipool_block_address(block);
+  return block;
+}
+
+bool unipool_loans_pile_up(const unipool_pool_state *pool) {
+  return UNIPOOL_PEEK(pool->order.pending.bytes) > LEFT_TO_EVENTS;
+}
+
+static bool wait_for(const unipool_block *freed, unipool_stream stream) {
+  for (const unipool_other_stream *other = freed->other_streams; other; other = other->next) {
+    if (!unipool_context_unchanged(other->context, other->context_id) ||
+        unipool_cuda.stream_wait(stream, other->event, 0))
+      return false;
+  }
+  return true;
+}
+
+static bool is_loan_beside(const unipool_block *freed, const unipool_block *block) {
+  return freed->home == block->home && freed->epoch == block->epoch && *slot_of(freed);
+}
+
+static void recall(unipool_pool_state *pool, const unipool_block *block, unipool_stream stream) {
+  unipool_pending *pending = &pool->order.pending;
+  unipool_pending_collect(pending, &pool->heap);
+  uint64_t newer = 0;
+  for (const unipool_block *freed = pending->oldest; freed; freed = freed->next) {
+    if (is_loan_beside(freed, block)) newer += freed->size;
+  }
+  bool any = false;
+  for (unipool_block *freed = pending->oldest; freed; freed = freed->next) {
+    if (!is_loan_beside(freed, block)) continue;
+    newer -= freed->size;
+    if (newer < LEFT_TO_EVENTS || !wait_for(freed, stream)) break;
+    unipool_pending_forget_streams(freed);
+    any = true;
+  }
+  if (any) unipool_pending_collect(pending, &pool->heap);
+}
+
+void unipool_loans_recall(unipool_pool_state *pool, const unipool_block *block,
+                          const unipool_stream_view *own) {
+  unipool_scope scope;
+  unipool_capturing capturing;
+  if (unipool_scope_enter(&scope, own->context->handle)) return;
+  if (!unipool_stream_capturing(own->stream, &capturing) && !capturing &&
+      unipool_try_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY)) {
+    recall(pool, block, own->stream);
+    unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+  }
+  unipool_scope_leave(&scope);
+}

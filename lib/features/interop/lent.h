@@ -1,0 +1,22 @@
+/* The blocks that have been lent. One caller at a time, which holds no lock of a lower layer. */
+#ifndef UNIPOOL_FEATURES_INTEROP_LENT_H_
+#define UNIPOOL_FEATURES_INTEROP_LENT_H_
+
+#include "lib/core/policy/pool.h"
+
+/* Claims the live block that `address` lies in, and lists it. NULL if there is none, or if only a
+ * fence brings it back anyway. The caller publishes it again. */
+unipool_block *unipool_loans_open(const void *address);
+
+/* Every lent block that is still live will need a fence, and its streams are not touched again. */
+void unipool_loans_fence(void);
+
+/* Whether enough freed blocks are waiting for events to make the next function worth a call. */
+bool unipool_loans_pile_up(const unipool_pool_state *pool);
+
+/* Takes back the oldest freed loans of a claimed block's lane, by making its stream wait for their
+ * events. So a host that runs far ahead of the device does not need a new block at every step. */
+void unipool_loans_recall(unipool_pool_state *pool, const unipool_block *block,
+                          const unipool_stream_view *own);
+
+#endif /* UNIPOOL_FEATURES_INTEROP_LENT_H_ */

@@ -1,0 +1,186 @@
+#include "lib/features/neighbours/listener.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/core/policy/background.h"
+#include "lib/core/policy/release.h"
+#include "lib/core/support/clock.h"
+#include "lib/core/support/options.h"
+#include "lib/features/neighbours/call.h"
+
+/* Between two looks at work that has yet to finish. */
+#define BREATH UNIPOOL_MILLISECOND
+
+typedef struct caller {
+  uint64_t expires;
+  uint64_t trims_until; /* 0 unless it has asked for a trim */
+  uint64_t held;        /* as it was last told */
+} caller;
+
+/* Entry 0 is the seat, and the callers follow. */
+typedef struct listener {
+  unipool_pool_state *pool;
+  int count;
+  struct pollfd sockets[1 + UNIPOOL_SEATS];
+  caller callers[1 + UNIPOOL_SEATS];
+} listener;
+
+static _Atomic(listener *) listeners[UNIPOOL_MAX_DEVICES];
+
+static uint64_t reserve_of(const unipool_pool_state *pool) {
+  return unipool_option_bytes(UNIPOOL_OPTION_RESERVE, pool->device->total);
+}
+
+/* After a reset, the driver cannot be asked, and our chunks are all that is known. */
+static unipool_totals totals_of(unipool_pool_state *pool) {
+  uint64_t ours = pool->backing.on_card + pool->backing.plain;
+  unipool_scope scope;
+  if (!unipool_background_enter(pool, &scope)) return (unipool_totals){ours, ours};
+  unipool_collect(pool, false);
+  unipool_totals totals = unipool_backing_totals(&pool->backing);
+  unipool_scope_leave(&scope);
+  return totals;
+}
+
+static void fill_report(unipool_pool_state *pool, unipool_report *report) {
+  unipool_totals totals = totals_of(pool);
+  uint64_t cached = unipool_pool_idle(pool) + pool->order.pending.bytes;
+  memset(report, 0, sizeof *report);
+  report->protocol = UNIPOOL_PROTOCOL;
+  report->held = totals.reserved;
+  report->idle = totals.reserved - unipool_excess(totals.used, cached);
+  report->reserve = reserve_of(pool);
+  report->limit = pool->settings.limit;
+  snprintf(report->program, UNIPOOL_NAME_SIZE, "%s", program_invocation_short_name);
+  for (int owner = 0, count = unipool_owner_count(); owner < count; owner++) {
+    snprintf(report->owners[owner].name, UNIPOOL_NAME_SIZE, "%s", unipool_owner_name(owner));
+    report->owners[owner].live = unipool_counters_live(&pool->counters, owner);
+  }
+  snprintf(report->owners[UNIPOOL_MAX_OWNERS].name, UNIPOOL_NAME_SIZE, "%.*s",
+           UNIPOOL_NAME_SIZE - 1, unipool_outsiders().text);
+  report->owners[UNIPOOL_MAX_OWNERS].live = unipool_backing_outside(&pool->backing, totals);
+}
+
+/* What adapters hold outside the pool stays, since they would wait for the device to free it. */
+static bool give(unipool_pool_state *pool) {
+  unipool_release_finished(pool);
+  unipool_trim_to(pool, reserve_of(pool));
+  return !pool->backing.pool ||
+         !(pool->heap.releasable || pool->backing.confining || pool->order.pending.bytes);
+}
+
+/* Trims the idle memory beyond the reserve whose work has finished. False if more is to follow. */
+static bool try_to_give(unipool_pool_state *pool) {
+  unipool_scope scope;
+  if (!unipool_background_enter(pool, &scope)) return true;
+  bool done = unipool_backing_totals(&pool->backing).reserved <= reserve_of(pool) || give(pool);
+  unipool_scope_leave(&scope);
+  return done;
+}
+
+static void dismiss(listener *self, int index) {
+  unipool_socket_close(self->sockets[index].fd);
+  self->count--;
+  self->sockets[index] = self->sockets[self->count];
+  self->callers[index] = self->callers[self->count];
+}
+
+static bool admit(listener *self) {
+  int socket = unipool_socket_accept(self->sockets[0].fd);
+  if (socket < 0) return false;
+  if (self->count > UNIPOOL_SEATS || !unipool_option_value(UNIPOOL_OPTION_NEIGHBOURS) ||
+      !unipool_socket_peer(socket, &(int){0})) {
+    unipool_socket_close(socket);
+    return true;
+  }
+  self->sockets[self->count] = (struct pollfd){socket, POLLIN, 0};
+  self->callers[self->count++] = (caller){.expires = unipool_now() + UNIPOOL_LONGEST_CALL};
+  return true;
+}
+
+/* These two say whether the call goes on. */
+
+static bool tell(listener *self, int index, unipool_progress progress) {
+  unipool_report report;
+  fill_report(self->pool, &report);
+  report.progress = progress;
+  if (progress == UNIPOOL_MORE_TO_COME && report.held >= self->callers[index].held) return true;
+  self->callers[index].held = report.held;
+  return unipool_socket_send(self->sockets[index].fd, &report, sizeof report);
+}
+
+/* One that has hung up, as it has if we were stopped meanwhile, no longer wants what it asked. */
+static bool hear(listener *self, int index) {
+  unipool_question question;
+  if (self->sockets[index].revents != POLLIN ||
+      !unipool_question_receive(self->sockets[index].fd, &question)) {
+    return false;
+  }
+  if (question.topic == UNIPOOL_COUNTERS) return tell(self, index, UNIPOOL_DONE);
+  self->callers[index].trims_until =
+      unipool_now() + unipool_min(question.patience, UNIPOOL_NEIGHBOURS_PATIENCE);
+  return true;
+}
+
+static void trim(listener *self) {
+  bool done = try_to_give(self->pool);
+  uint64_t now = unipool_now();
+  for (int index = self->count; --index;) {
+    uint64_t until = self->callers[index].trims_until;
+    unipool_progress progress = done          ? UNIPOOL_DONE
+                                : now < until ? UNIPOOL_MORE_TO_COME
+                                              : UNIPOOL_STAYED_BUSY;
+    if (until && (!tell(self, index, progress) || progress != UNIPOOL_MORE_TO_COME))
+      dismiss(self, index);
+  }
+}
+
+/* Returns when it must look again, even if nobody speaks. */
+static uint64_t serve(listener *self) {
+  uint64_t next = UINT64_MAX;
+  bool trims = false;
+  for (int index = self->count; --index;) {
+    const caller *each = &self->callers[index];
+    if ((self->sockets[index].revents && !hear(self, index)) || unipool_now() >= each->expires) {
+      dismiss(self, index);
+    } else {
+      next = unipool_min(next, each->expires);
+      trims |= each->trims_until != 0;
+    }
+  }
+  if (!trims) return next;
+  trim(self);
+  return unipool_now() + BREATH;
+}
+
+static void *run(void *argument) {
+  listener *self = argument;
+  for (uint64_t next = UINT64_MAX;;) {
+    unipool_socket_await(self->sockets, self->count, next);
+    /* The program has closed our descriptor, and may use its number for something else. */
+    if (self->sockets[0].revents & ~POLLIN) return NULL;
+    /* Out of descriptors, the seat stays ready, and must not be polled in a tight loop. */
+    if (self->sockets[0].revents && !admit(self)) unipool_sleep(UNIPOOL_TICK);
+    if (!unipool_background_begin()) return NULL;
+    next = serve(self);
+    unipool_background_end();
+  }
+}
+
+void unipool_listener_start(unipool_pool_state *pool) {
+  int ordinal = pool->device->ordinal;
+  if (!unipool_option_value(UNIPOOL_OPTION_NEIGHBOURS) || listeners[ordinal]) return;
+  listener *self = calloc(1, sizeof *self);
+  if (!self || !atomic_compare_exchange_strong(&listeners[ordinal], &(listener *){NULL}, self)) {
+    free(self);
+    return;
+  }
+  int seat = unipool_seat_take(ordinal);
+  self->pool = pool;
+  self->sockets[self->count++] = (struct pollfd){seat, POLLIN, 0};
+  if (seat >= 0 && !unipool_background_start("unipool-listen", run, self))
+    unipool_seat_leave(ordinal, seat);
+}

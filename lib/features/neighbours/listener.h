@@ -1,0 +1,10 @@
+/* The thread that answers a card's other processes. It sleeps until one of them calls. */
+#ifndef UNIPOOL_FEATURES_NEIGHBOURS_LISTENER_H_
+#define UNIPOOL_FEATURES_NEIGHBOURS_LISTENER_H_
+
+#include "lib/core/policy/pool.h"
+
+/* Starts it, once, if neighbours are on. With nowhere to meet, the process stays on its own. */
+void unipool_listener_start(unipool_pool_state *pool);
+
+#endif /* UNIPOOL_FEATURES_NEIGHBOURS_LISTENER_H_ */

@@ -1,0 +1,68 @@
+/* Where the processes on a card meet, and all that they can say to each other. Each listens at the
+ * first free one of the card's seats. An asker connects to every seat and gets a report; it may
+ * then ask for a trim, and gets more reports until one is final. */
+#ifndef UNIPOOL_FEATURES_NEIGHBOURS_PROTOCOL_H_
+#define UNIPOOL_FEATURES_NEIGHBOURS_PROTOCOL_H_
+
+#include "lib/core/support/owners.h"
+
+/* Trying a seat takes a few microseconds. About this many contexts fill a large card. */
+enum { UNIPOOL_SEATS = 128, UNIPOOL_NAME_SIZE = 32 };
+
+/* Opens every message. The last letter changes whenever a message does. */
+#define UNIPOOL_PROTOCOL UINT64_C(0x416c6f6f70696e75) /* "unipoolA" */
+
+typedef enum unipool_topic { UNIPOOL_COUNTERS = 1, UNIPOOL_TRIM } unipool_topic;
+
+typedef struct unipool_question {
+  uint64_t protocol;
+  uint64_t topic;
+  uint64_t patience; /* how long a trim may look for a quiet moment, in nanoseconds */
+} unipool_question;
+
+typedef enum unipool_progress {
+  UNIPOOL_DONE = 1,
+  UNIPOOL_MORE_TO_COME,
+  UNIPOOL_STAYED_BUSY
+} unipool_progress;
+
+/* _neighbours.py mirrors it. */
+typedef struct unipool_report {
+  uint64_t protocol;
+  uint64_t progress;
+  uint64_t held; /* of the card */
+  uint64_t idle;
+  uint64_t reserve;
+  uint64_t limit;
+  char program[UNIPOOL_NAME_SIZE];
+  struct {
+    char name[UNIPOOL_NAME_SIZE];
+    uint64_t live;
+  } owners[UNIPOOL_MAX_OWNERS + 1]; /* the last is for those who take from the pool directly */
+} unipool_report;
+
+/* A card's UUID, as NVIDIA's tools write it. */
+typedef struct unipool_card_name {
+  char text[48];
+} unipool_card_name;
+
+/* The driver has started. It needs no context. */
+bool unipool_card_name_of(unipool_card_name *card, int ordinal);
+
+/* Gives a listening socket, or -1 if there is no seat to be had. */
+int unipool_seat_take(int ordinal);
+void unipool_seat_leave(int ordinal, int socket);
+
+/* One process at a time has a card's turn, until it closes `socket` or ends. False if another has
+ * it. With nowhere to meet it is true, and `socket` is -1. */
+bool unipool_turn_take(int ordinal, int *socket);
+
+/* Calls `met` with a connection to each of the user's other processes on the card. */
+void unipool_seats_visit(int ordinal, void (*met)(int socket, int pid, void *), void *argument);
+
+/* False if the other end has gone, or has sent anything else. A report's names come out as
+ * printable ASCII. */
+bool unipool_question_receive(int socket, unipool_question *question);
+bool unipool_report_receive(int socket, unipool_report *report);
+
+#endif /* UNIPOOL_FEATURES_NEIGHBOURS_PROTOCOL_H_ */

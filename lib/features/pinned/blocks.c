@@ -1,0 +1,205 @@
+/* Allocating, recording and freeing blocks of pinned host memory. */
+#include "lib/core/adapter.h"
+#include "lib/core/api/free.h"
+#include "lib/core/api/request.h"
+#include "lib/core/heap/table.h"
+#include "lib/core/policy/release.h"
+#include "lib/core/policy/slow_path.h"
+#include "lib/core/support/message.h"
+#include "lib/features/pinned/host_pool.h"
+
+/* The frameworks' large blocks start on a page, which a file opened with O_DIRECT needs. */
+enum { PAGE = 4096 };
+
+/* Each power of two has a lane, under a key that is no stream's. */
+static uint64_t key_of_class(const unipool_request *request) {
+  int doublings = unipool_doublings(unipool_max(request->size, UNIPOOL_ALIGNMENT));
+  return unipool_lane_key(2 * (uint64_t)doublings, request->owner);
+}
+
+/* Leaves the lane locked. A block whose every use is known returns to anyone. */
+static inline unipool_lane *lane_for(unipool_pool_state *pool, const unipool_request *request,
+                                     unipool_host_reuse reuse, unipool_shelf **home) {
+  unipool_lane *lane = &pool->lanes.all[0];
+  *home = &pool->heap.fenced;
+  if (reuse == UNIPOOL_REUSE_IN_SIZE_CLASS) {
+    lane = unipool_lanes_bind(&pool->lanes, key_of_class(request), 0, true);
+    *home = &lane->shelf;
+  } else {
+    unipool_lane_lock(lane);
+  }
+  return lane;
+}
+
+/* As unipool_request_from_lane. */
+static inline unipool_block *from_lane(unipool_pool_state *pool, unipool_lane *lane,
+                                       unipool_shelf *home, const unipool_request *request,
+                                       unipool_need *need) {
+  if (request->size <= UNIPOOL_LARGEST_SMALL)
+    return unipool_request_from_lane(pool, lane, home, request, need);
+  lane->active = true;
+  *need = (unipool_need){unipool_round_up(request->size, PAGE), home, lane->epoch};
+  unipool_lane_unlock(lane);
+  return unipool_request_from_shelf(pool, lane, request, need);
+}
+
+static inline void *publish(unipool_block *block, unipool_host_reuse reuse) {
+  if (reuse == UNIPOOL_REUSE_AFTER_FENCE) block->needs_fence = true;
+  return unipool_block_publish(block);
+}
+
+static unipool_request describe(size_t size, unipool_owner owner) {
+  return (unipool_request){size, UNIPOOL_HOST, UNIPOOL_NO_STREAM, .owner = owner};
+}
+
+void *unipool_adapter_host_try_alloc(size_t size, unipool_owner owner, unipool_host_reuse reuse) {
+  unipool_pool_state *pool = unipool_host_pool;
+  if (!pool || UNIPOOL_PEEK(unipool_forked) || UNIPOOL_PEEK(pool->settings.watched) ||
+      size - 1 >= UNIPOOL_LARGEST_REQUEST || reuse == UNIPOOL_REUSE_NEVER)
+    return NULL;
+  unipool_request request = describe(size, owner);
+  unipool_shelf *home;
+  unipool_need need;
+  unipool_lane *lane = lane_for(pool, &request, reuse, &home);
+  unipool_block *block = from_lane(pool, lane, home, &request, &need);
+  return block ? publish(block, reuse) : NULL;
+}
+
+/* A spill takes the place of idle pinned memory. Its request has just waited for the device. */
+static void make_room_to_spill(unipool_pool_state *pool, size_t size) {
+  unipool_backing *backing = &pool->backing;
+  unipool_release_finished(pool);
+  unipool_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+  unipool_give_chunks(pool, UNIPOOL_PLAIN_TOO);
+  uint64_t reserved = unipool_backing_totals(backing).reserved - backing->plain;
+  unipool_backing_trim(backing, unipool_excess(reserved, size));
+  unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+}
+
+static unipool_status obtain(unipool_pool_state *pool, const unipool_request *request,
+                             unipool_host_reuse reuse, bool dispensable, unipool_block **block) {
+  if (request->size > UNIPOOL_LARGEST_REQUEST) return UNIPOOL_OUT_OF_MEMORY;
+  unipool_shelf *home;
+  /* The driver refuses memory of a pool on the host as the device's side of a copy. */
+  unipool_need need = {request->size, .source = &unipool_pinned_source};
+  unipool_lane *lane = &pool->lanes.all[0];
+  if (reuse != UNIPOOL_REUSE_NEVER) {
+    lane = lane_for(pool, request, reuse, &home);
+    if ((*block = from_lane(pool, lane, home, request, &need))) return UNIPOOL_OK;
+  } else {
+    make_room_to_spill(pool, request->size);
+  }
+  bool from_driver;
+  need.dispensable = dispensable;
+  UNIPOOL_TRY(unipool_supply(pool, lane, &need, block, &from_driver));
+  unipool_request_count_new(pool, lane, *block, request, from_driver);
+  return UNIPOOL_OK;
+}
+
+static unipool_status allocate(void **ptr, size_t size, unipool_owner owner,
+                               unipool_host_reuse reuse, int device, bool dispensable) {
+  if (!ptr) return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "the place for the pointer is NULL");
+  *ptr = unipool_adapter_host_try_alloc(size, owner, reuse);
+  if (*ptr || !size) return UNIPOOL_OK;
+  unipool_request request = describe(size, owner);
+  unipool_pool_state *pool;
+  unipool_scope scope;
+  unipool_block *block;
+  UNIPOOL_TRY(unipool_start_host(&pool, device));
+  UNIPOOL_TRY(unipool_pool_enter(pool, &scope));
+  const char *interrupted = unipool_asker;
+  unipool_asker = unipool_owner_name(owner);
+  unipool_status status = obtain(pool, &request, reuse, dispensable, &block);
+  unipool_asker = interrupted;
+  if (status == UNIPOOL_OUT_OF_MEMORY && !dispensable) unipool_request_fail(pool, &request);
+  if (!status) {
+    unipool_request_report(pool, block);
+    *ptr = publish(block, reuse);
+  }
+  unipool_scope_leave(&scope);
+  return status;
+}
+
+unipool_status unipool_adapter_host_alloc(void **ptr, size_t size, unipool_owner owner,
+                                          unipool_host_reuse reuse, int device) {
+  return allocate(ptr, size, owner, reuse, device, false);
+}
+
+unipool_status unipool_adapter_host_alloc_if_room(void **ptr, size_t size, unipool_owner owner,
+                                                  unipool_host_reuse reuse, int device) {
+  return allocate(ptr, size, owner, reuse, device, true);
+}
+
+unipool_status unipool_host_alloc(void **ptr, size_t size) {
+  return unipool_adapter_host_alloc(ptr, size, 0, UNIPOOL_REUSE_AFTER_STREAMS, 0);
+}
+
+bool unipool_adapter_host_holds(const void *address) {
+  unipool_pool_state *pool = unipool_host_pool;
+  return pool && !unipool_forked && unipool_heap_start_of(&pool->heap, (uintptr_t)address);
+}
+
+static unipool_status record_copy(unipool_block *block, unipool_stream stream, int ordinal) {
+  unipool_device *device;
+  unipool_stream_view view;
+  unipool_order *order = &unipool_host_pool->order;
+  UNIPOOL_TRY(unipool_device_start(&device, ordinal));
+  UNIPOOL_TRY(unipool_stream_examine(&view, device, stream));
+  if (view.capturing || view.context->serial || block->needs_fence)
+    return unipool_order_note_use(order, block, &view, false);
+  unipool_order_note_device(order, view.context->device);
+  if (!unipool_pending_mark_now(block, &view)) block->needs_fence = true;
+  return UNIPOOL_OK;
+}
+
+static unipool_block *claim_around_on_host(const void *address) {
+  unipool_pool_state *pool = unipool_host_pool;
+  if (!pool || unipool_forked) return NULL;
+  unipool_block *block = unipool_table_claim_on_host(address);
+  uintptr_t start = block ? 0 : unipool_heap_start_of(&pool->heap, (uintptr_t)address);
+  return start ? unipool_table_claim_on_host((void *)start) : block;
+}
+
+unipool_status unipool_adapter_host_record(const void *address, unipool_stream stream, int device,
+                                           unipool_lifetime lifetime) {
+  unipool_block *block = claim_around_on_host(address);
+  if (!block) return UNIPOOL_INVALID_POINTER;
+  unipool_status status = lifetime == UNIPOOL_STREAM_MAY_DIE || stream == CU_STREAM_PER_THREAD
+                              ? record_copy(block, stream, device)
+                              : unipool_record_claimed(block, stream, device, lifetime);
+  unipool_block_publish(block);
+  return status;
+}
+
+/* In a forked child the memory is the parent's. */
+static unipool_block *claim(void *ptr) {
+  return ptr && !UNIPOOL_PEEK(unipool_forked) ? unipool_table_claim_on_host(ptr) : NULL;
+}
+
+static unipool_status free_claimed(unipool_block *block, unipool_stream stream) {
+  unipool_pool_state *pool = unipool_host_pool;
+  bool freed = stream == UNIPOOL_NO_STREAM && unipool_try_free_claimed(pool, block);
+  return freed ? UNIPOOL_OK : unipool_free_claimed(pool, block, stream);
+}
+
+bool unipool_adapter_host_try_free(void *ptr) {
+  unipool_block *block = claim(ptr);
+  if (!block) return false;
+  if (unipool_try_free_claimed(unipool_host_pool, block)) return true;
+  unipool_block_publish(block);
+  return false;
+}
+
+size_t unipool_adapter_host_drop(void *ptr) {
+  unipool_block *block = claim(ptr);
+  if (!block) return 0;
+  size_t size = UNIPOOL_PEEK(block->requested);
+  free_claimed(block, UNIPOOL_NO_STREAM);
+  return size;
+}
+
+unipool_status unipool_host_free(void *ptr, unipool_stream stream) {
+  unipool_block *block = claim(ptr);
+  if (block) return free_claimed(block, stream);
+  return ptr && !unipool_forked ? unipool_table_refuse(ptr, "free") : UNIPOOL_OK;
+}

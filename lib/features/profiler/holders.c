@@ -1,0 +1,171 @@
+/* Groups the live blocks by owner, tag and line. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/core/api/start.h"
+#include "lib/core/policy/features.h"
+#include "lib/core/support/message.h"
+#include "lib/core/support/options.h"
+#include "lib/features/profiler/marks.h"
+
+/* Enough to show a leak in each of several frameworks beside a model's weights. */
+enum { MOST_MENTIONED = 5 };
+
+typedef struct group {
+  uint64_t size;
+  uint64_t count;
+  uint32_t mark;
+  unipool_owner owner;
+} group;
+
+typedef struct groups {
+  group *all;
+  size_t count;
+  size_t capacity;
+  bool incomplete;
+} groups;
+
+static void collect(const unipool_block *block, void *argument) {
+  groups *found = argument;
+  if (!unipool_block_is_live(block) || found->incomplete) return;
+  if (found->count == found->capacity) {
+    found->capacity = 2 * found->capacity + 64;
+    group *larger = realloc(found->all, found->capacity * sizeof *larger);
+    found->incomplete = !larger;
+    if (!larger) return;
+    found->all = larger;
+  }
+  found->all[found->count++] = (group){UNIPOOL_PEEK(block->requested), 1, UNIPOOL_PEEK(block->site),
+                                       UNIPOOL_PEEK(block->owner)};
+}
+
+static const unipool_site *site_of(const group *one) {
+  return unipool_adapter_site(unipool_mark_site(one->mark));
+}
+
+static int compare_sites(const unipool_site *first, const unipool_site *second, int depth) {
+  for (; depth && first != second; depth--, first = first->caller, second = second->caller) {
+    if (!first || !second) return first ? 1 : -1;
+    int order = first->line - second->line;
+    if (!order) order = strcmp(first->file, second->file);
+    if (!order) order = strcmp(first->function, second->function);
+    if (order) return order;
+  }
+  return 0;
+}
+
+static int by_origin(const void *one, const void *other, void *depth) {
+  const group *first = one;
+  const group *second = other;
+  int order = first->owner - second->owner;
+  if (!order) order = (int)unipool_mark_tag(first->mark) - (int)unipool_mark_tag(second->mark);
+  return order ? order : compare_sites(site_of(first), site_of(second), *(int *)depth);
+}
+
+static int largest_first(const void *one, const void *other, void *depth) {
+  uint64_t first = ((const group *)one)->size;
+  uint64_t second = ((const group *)other)->size;
+  return first == second ? by_origin(one, other, depth) : first > second ? -1 : 1;
+}
+
+static void merge(groups *found, int depth) {
+  qsort_r(found->all, found->count, sizeof(group), by_origin, &depth);
+  group *kept = found->all;
+  for (const group *next = kept + 1; next < found->all + found->count; next++) {
+    if (by_origin(kept, next, &depth)) {
+      *++kept = *next;
+    } else {
+      kept->size += next->size;
+      kept->count++;
+    }
+  }
+  found->count = (size_t)(kept - found->all) + 1;
+  qsort_r(found->all, found->count, sizeof(group), largest_first, &depth);
+}
+
+/* Callers beyond `depth` differ within the group, so the visitor gets a chain that ends there. */
+static void show(const group *one, int depth, unipool_holder_visitor *visit, void *argument) {
+  unipool_site chain[UNIPOOL_DEEPEST_SITE];
+  unipool_tag_text tag = unipool_tag_read(unipool_mark_tag(one->mark));
+  unipool_holder holder = {unipool_owner_name(one->owner), tag.text, NULL, one->size, one->count};
+  const unipool_site **link = &holder.site;
+  const unipool_site *site = site_of(one);
+  for (int index = 0; site && index < depth && index < UNIPOOL_DEEPEST_SITE; index++) {
+    chain[index] = *site;
+    *link = &chain[index];
+    link = &chain[index].caller;
+    site = site->caller;
+  }
+  *link = NULL;
+  visit(&holder, argument);
+}
+
+/* Visits the `most` largest. False if the host is out of memory. */
+static bool visit_largest(unipool_pool_state *pool, int depth, size_t most,
+                          unipool_holder_visitor *visit, void *argument) {
+  groups found = {0};
+  unipool_heap_visit(&pool->heap, collect, &found);
+  if (found.count && !found.incomplete) {
+    merge(&found, depth);
+    for (size_t index = 0; index < found.count && index < most; index++)
+      show(&found.all[index], depth, visit, argument);
+  }
+  free(found.all);
+  return !found.incomplete;
+}
+
+static void mention(const unipool_holder *holder, void *argument) {
+  int *mentioned = argument;
+  const unipool_site *site = holder->site;
+  unipool_message_append("%s %s by %s", (*mentioned)++ ? ";" : " The largest holders:",
+                         UNIPOOL_BYTES(holder->size), holder->owner);
+  if (*holder->tag) unipool_message_append(" for \"%s\"", holder->tag);
+  if (site) unipool_message_append(" at %s:%d in %s", site->file, site->line, site->function);
+}
+
+static void explain(unipool_pool_state *pool) {
+  int mentioned = 0;
+  if (unipool_features.profiler.marking)
+    visit_largest(pool, 1, MOST_MENTIONED, mention, &mentioned);
+  if (mentioned) unipool_message_append(".");
+  if (!unipool_option_value(UNIPOOL_OPTION_SITES))
+    unipool_message_append(" To see which lines of Python hold the memory, set UNIPOOL_SITES=on.");
+}
+
+static void note_tag(const unipool_block *block, void *borne) {
+  if (unipool_block_is_live(block))
+    ((bool *)borne)[unipool_mark_tag(UNIPOOL_PEEK(block->site))] = true;
+}
+
+static void take_census(bool *borne) {
+  for (int number = UNIPOOL_HOST; number < UNIPOOL_MAX_DEVICES && !unipool_forked;
+       number = unipool_next_number(number)) {
+    unipool_pool_state *pool = unipool_pool_numbered(number);
+    if (pool) unipool_heap_visit(&pool->heap, note_tag, borne);
+  }
+}
+
+uint32_t unipool_adapter_hold_tag(uint32_t outer, const char *name) {
+  return unipool_tag_hold(outer, name, take_census);
+}
+
+unipool_status unipool_push_tag(const char *name) {
+  if (!name || !*name) return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "a tag needs a name");
+  unipool_marks_push(name, take_census);
+  return UNIPOOL_OK;
+}
+
+unipool_status unipool_visit_holders(int ordinal, int depth, unipool_holder_visitor *visit,
+                                     void *argument) {
+  if (!visit || depth < 0) {
+    return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "holders need a visitor, and a depth from 0");
+  }
+  unipool_pool_state *pool;
+  UNIPOOL_TRY(unipool_start_numbered(&pool, ordinal));
+  return visit_largest(pool, depth, SIZE_MAX, visit, argument) ? UNIPOOL_OK
+                                                               : unipool_fail_host_memory();
+}
+
+__attribute__((constructor)) static void join_core(void) {
+  unipool_features.profiler.explain = explain;
+}

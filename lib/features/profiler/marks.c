@@ -1,0 +1,57 @@
+#include "lib/features/profiler/marks.h"
+
+#include "lib/core/policy/features.h"
+#include "lib/core/support/message.h"
+#include "lib/core/support/options.h"
+#include "lib/core/support/owners.h"
+
+/* With a letter and a slash for each, no more fit in a tag's text. Deeper pushes are only counted.
+ */
+enum { DEEPEST = UNIPOOL_TAG_CAPACITY / 2 };
+
+static unipool_marker *_Atomic interpreters_marker;
+
+static _Thread_local struct {
+  size_t depth;
+  uint16_t tags[DEEPEST];
+} pushed;
+
+static uint32_t pushed_tag(void) {
+  return pushed.depth ? pushed.tags[unipool_min(pushed.depth, DEEPEST) - 1] : 0;
+}
+
+static uint32_t combine(const char *owner, bool with_site) {
+  unipool_marker *marker = interpreters_marker;
+  uint32_t mark = marker ? marker(owner, with_site) : 0;
+  uint32_t tag = pushed_tag();
+  return tag ? unipool_mark(unipool_mark_site(mark), tag) : mark;
+}
+
+void unipool_adapter_set_marker(unipool_marker *marker) {
+  interpreters_marker = marker;
+  unipool_features.profiler.marking = true;
+}
+
+uint32_t unipool_mark_here(unipool_owner owner) {
+  return combine(unipool_owner_name(owner), unipool_option_value(UNIPOOL_OPTION_SITES));
+}
+
+void unipool_marks_push(const char *name, unipool_tag_census *census) {
+  /* Every allocation reads the flag, and a needless write would take it from their caches. */
+  if (!UNIPOOL_PEEK(unipool_features.profiler.marking)) unipool_features.profiler.marking = true;
+  if (pushed.depth < DEEPEST) {
+    uint32_t outer = unipool_mark_tag(combine(NULL, false));
+    pushed.tags[pushed.depth] = (uint16_t)unipool_tag_hold(outer, name, census);
+  }
+  pushed.depth++;
+}
+
+unipool_status unipool_pop_tag(void) {
+  if (!pushed.depth) return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "this thread has pushed no tag");
+  if (--pushed.depth < DEEPEST) unipool_adapter_release_tag(pushed.tags[pushed.depth]);
+  return UNIPOOL_OK;
+}
+
+__attribute__((constructor)) static void join_core(void) {
+  unipool_features.profiler.mark = unipool_mark_here;
+}

@@ -1,0 +1,98 @@
+#include "lib/features/profiler/tags.h"
+
+#include <pthread.h>
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/features/profiler/sites.h"
+
+enum {
+  OVERFLOW = 1,
+  /* A sweep walks every block, so a table that stays full is swept once for this many new names. */
+  NAMES_PER_SWEEP = UNIPOOL_MOST_TAGS / 32
+};
+
+typedef struct record {
+  const char *text;
+  uint32_t holds;
+  uint32_t next_vacant;
+} record;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static record tags[UNIPOOL_MOST_TAGS];
+static void *tree;
+static uint32_t last = OVERFLOW;
+static uint32_t vacant;
+static uint32_t names_since_sweep;
+
+static void lock_tags(void) { pthread_mutex_lock(&lock); }
+static void unlock_tags(void) { pthread_mutex_unlock(&lock); }
+
+__attribute__((constructor)) static void prepare(void) {
+  tags[OVERFLOW].text = "(too many tags)";
+  pthread_atfork(lock_tags, unlock_tags, unlock_tags);
+}
+
+static int compare(const void *one, const void *other) {
+  return strcmp(((const record *)one)->text, ((const record *)other)->text);
+}
+
+static void vacate(uint32_t tag) {
+  free((char *)tags[tag].text);
+  tags[tag] = (record){.next_vacant = vacant};
+  vacant = tag;
+}
+
+/* A block gets its tag only while that is held, so the census misses none of an unheld tag's. */
+static void sweep(unipool_tag_census *census) {
+  static bool borne[UNIPOOL_MOST_TAGS];
+  memset(borne, 0, sizeof borne);
+  census(borne);
+  for (uint32_t tag = OVERFLOW + 1; tag <= last; tag++) {
+    if (tags[tag].holds || borne[tag]) continue;
+    tdelete(&tags[tag], &tree, compare);
+    vacate(tag);
+  }
+  names_since_sweep = 0;
+}
+
+static uint32_t add(const char *text, unipool_tag_census *census) {
+  names_since_sweep++;
+  if (!vacant && last + 1 < UNIPOOL_MOST_TAGS) vacate(++last);
+  if (!vacant && names_since_sweep >= NAMES_PER_SWEEP) sweep(census);
+  uint32_t tag = vacant;
+  if (!tag) return OVERFLOW;
+  vacant = tags[tag].next_vacant;
+  tags[tag].text = strdup(text);
+  if (tags[tag].text && tsearch(&tags[tag], &tree, compare)) return tag;
+  vacate(tag);
+  return OVERFLOW;
+}
+
+uint32_t unipool_tag_hold(uint32_t outer, const char *name, unipool_tag_census *census) {
+  unipool_tag_text path = unipool_tag_read(outer);
+  if (outer) unipool_text_append(path.text, sizeof path.text, "/");
+  unipool_text_append(path.text, sizeof path.text, name);
+  lock_tags();
+  record **found = tfind(&(record){.text = path.text}, &tree, compare);
+  uint32_t tag = found ? (uint32_t)(*found - tags) : add(path.text, census);
+  tags[tag].holds++;
+  unlock_tags();
+  return tag;
+}
+
+void unipool_adapter_release_tag(uint32_t tag) {
+  lock_tags();
+  tags[tag].holds--;
+  unlock_tags();
+}
+
+unipool_tag_text unipool_tag_read(uint32_t tag) {
+  unipool_tag_text copy = {""};
+  if (!tag) return copy;
+  lock_tags();
+  if (tags[tag].text) memcpy(copy.text, tags[tag].text, strlen(tags[tag].text));
+  unlock_tags();
+  return copy;
+}
