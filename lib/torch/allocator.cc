@@ -1,12 +1,13 @@
 // PyTorch's CUDA allocator on the shared pool. Ordinary tensors are the core's blocks. Those of
-// graphs and MemPools are the native allocator's, in segments that the core supplies or counts.
-#include "lib/torch/exports.h"
-#include "lib/torch/private_pools.h"
-#include "lib/torch/snapshot.h"
+// graphs and MemPools are blocks of the native allocator, which is PyTorch's own, in segments that
+// the core provides or counts. An allocation starts at allocate(), and a free at raw_delete().
+//
+// _torch_build.py compiles this folder's .cc files as one translation unit, which is faster and
+// lets calls between them be inlined. So names in their anonymous namespaces must differ.
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 
-#if TORCH_MINOR >= 8
-#include "lib/torch/cpu_tensors.h"
-#endif
+#include "lib/torch/ipc.h"
+#include "lib/torch/private_pools.h"
 
 namespace unipool {
 namespace {
@@ -17,14 +18,14 @@ class Allocator;
 Allocator *instance = nullptr;  // never destroyed, since tensors outlive static objects
 
 // One deleter for both kinds of block, because CUDA graph trees compare it with raw_deleter().
-void release(void *ptr);
+void deleter(void *ptr);
 
 void try_to_empty_native_cache();
 
 // Set while Python takes a snapshot, which is for people to read.
 thread_local bool python_is_looking = false;
 
-// Set while Python sends a storage that it has exported, and so has a handle for.
+// Set while Python shares a storage that it has exported itself, and so has an IPC handle for.
 thread_local bool python_has_exported = false;
 
 class Allocator final : public Forwarder {
@@ -32,11 +33,11 @@ class Allocator final : public Forwarder {
   Allocator(CUDAAllocator *native, unipool_owner owner)
       : Forwarder(native),
         owner_(owner),
-        books_(native),
+        statistics_(native),
         pool_segments_(native, owner),
-        outside_(native, owner, pool_segments_, books_),
-        exports_(outside_, books_),
-        graph_pools_(native, pool_segments_, books_),
+        native_blocks_(native, owner, pool_segments_, statistics_),
+        ipc_(native_blocks_, statistics_),
+        graph_pools_(native, pool_segments_, statistics_),
         private_pools_(native, graph_pools_) {
     // With its caching off, the native allocator would pass even a graph's block to cudaFree.
     caching_ = native->isEnabled();
@@ -44,7 +45,7 @@ class Allocator final : public Forwarder {
   }
 
   std::string name() override { return "unipool"; }
-  c10::DeleterFnPtr raw_deleter() const override { return release; }
+  c10::DeleterFnPtr raw_deleter() const override { return deleter; }
 
   void enable(bool value) override { caching_ = value; }
   bool isEnabled() const override { return caching_; }
@@ -52,7 +53,7 @@ class Allocator final : public Forwarder {
   c10::DataPtr allocate(size_t size) override {
     DeviceIndex device = current_device();
     void *ptr = size ? take_on_current_stream(size, device) : nullptr;
-    return {ptr, ptr, release, cuda(device)};
+    return {ptr, ptr, deleter, cuda(device)};
   }
 
   void *raw_alloc(size_t size) override {
@@ -67,12 +68,12 @@ class Allocator final : public Forwarder {
 
   void raw_delete(void *ptr) override {
     if (!ptr) return;
-    if (outside_.has_segment_at(ptr)) return give_outside(ptr);
+    if (native_blocks_.has_segment_at(ptr)) return free_native(ptr);
     unipool_block_info block = {};
     block.device = only_device_.load(std::memory_order_relaxed);
-    if (C10_UNLIKELY(block.device < 0 || books_.history().enabled()) &&
-        unipool_adapter_find(ptr, &block) && books_.history().enabled()) {
-      books_.history().freeing(block);
+    if (C10_UNLIKELY(block.device < 0 || statistics_.history().enabled()) &&
+        unipool_adapter_find(ptr, &block) && statistics_.history().enabled()) {
+      statistics_.history().freeing(block);
     }
     unipool_status status = UNIPOOL_INVALID_POINTER;
     if (block.device >= 0) {
@@ -82,17 +83,17 @@ class Allocator final : public Forwarder {
                                                                      : lifetime_of(current, handle);
       status = unipool_adapter_drop(ptr, handle, lifetime, &block);
     }
-    if (status == UNIPOOL_INVALID_POINTER) return give_outside(ptr);
-    if (block.ptr) books_.freed(block);
+    if (status == UNIPOOL_INVALID_POINTER) return free_native(ptr);
+    if (block.ptr) statistics_.freed(block);
   }
 
   // The core is asked first for any pointer, so that an array borrowed from CuPy is covered too.
   void recordStream(const c10::DataPtr &data, CUDAStream stream) override {
-    bool borrowed = data.get_deleter() != release;
+    bool borrowed = data.get_deleter() != deleter;
     void *start = data.get();
     unipool_whereabouts found;
     if (borrowed && unipool_adapter_locate(start, &found)) start = found.block.ptr;
-    if (borrowed || !outside_.has_segment_at(start)) {
+    if (borrowed || !native_blocks_.has_segment_at(start)) {
       // Natively a borrowed array's stream is ignored, and so need not outlive it.
       cudaStream_t handle = stream.stream();
       unipool_status status = unipool_adapter_record(
@@ -101,7 +102,7 @@ class Allocator final : public Forwarder {
       if (status != UNIPOOL_INVALID_POINTER) return check(status);
     }
     if (borrowed) return native_->recordStream(data, stream);
-    outside_.record_stream(data, stream);
+    native_blocks_.record_stream(data, stream);
   }
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t id,
@@ -126,24 +127,24 @@ class Allocator final : public Forwarder {
                                          std::shared_ptr<AllocatorState> state) override {
     CheckpointDelta delta = native_->setCheckpointPoolState(device, std::move(state));
     for (c10::DataPtr &data : delta.dataptrs_allocd) {
-      TORCH_INTERNAL_ASSERT(data.compare_exchange_deleter(native_->raw_deleter(), release));
+      TORCH_INTERNAL_ASSERT(data.compare_exchange_deleter(native_->raw_deleter(), deleter));
     }
-    books_.native_changed(device);
+    statistics_.native_changed(device);
     return delta;
   }
 
   DeviceStats getDeviceStats(DeviceIndex device) override {
-    return books_.up_to_date(device).read();
+    return statistics_.up_to_date(device).read();
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
     native_->resetAccumulatedStats(device);
-    books_.up_to_date(device).reset(false);
+    statistics_.up_to_date(device).reset(false);
   }
 
   void resetPeakStats(DeviceIndex device) override {
     native_->resetPeakStats(device);
-    books_.up_to_date(device).reset(true);
+    statistics_.up_to_date(device).reset(true);
   }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
@@ -163,12 +164,12 @@ class Allocator final : public Forwarder {
   void *getBaseAllocation(void *ptr, size_t *size) override {
     unipool_block_info block;
     if (!unipool_adapter_find(ptr, &block)) return native_->getBaseAllocation(ptr, size);
-    if (size) *size = Ledger::rounded(block.size);
+    if (size) *size = rounded(block.size);
     return ptr;
   }
 
   ShareableHandle shareIpcHandle(void *ptr) override {
-    exports_.note_sent();
+    ipc_.note_shared();
     if (python_has_exported) return {0, "exported"};
     unipool_whereabouts found;
     TORCH_CHECK(!unipool_adapter_locate(ptr, &found),
@@ -177,9 +178,9 @@ class Allocator final : public Forwarder {
     return native_->shareIpcHandle(ptr);
   }
 
-  // The native allocator is not told, since its failures are only tries within our recovery.
+  // The native allocator is not told, since unipool frees memory and tries again when it fails.
   void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
-    books_.attach(std::move(observer));
+    statistics_.attach(std::move(observer));
   }
 
   void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
@@ -202,20 +203,20 @@ class Allocator final : public Forwarder {
     return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
   }
 
-  bool move_out(c10::StorageImpl &storage) { return exports_.move_out(storage, release, owner_); }
+  bool move_out(c10::StorageImpl &storage) { return ipc_.move_out(storage, deleter, owner_); }
   void close_failed_capture() { private_pools_.close_failed_capture(); }
 
   // Frees the tensors that other processes are done with, and the native allocator's cache.
   void empty_native_cache() {
-    exports_.collect();
-    books_.note_peaks();
+    ipc_.collect();
+    statistics_.note_peaks();
     if (native_->initialized() && !private_pools_.capturing()) native_->emptyCache();
   }
 
  private:
-  void give_outside(void *ptr) {
-    exports_.freeing(ptr);
-    outside_.give(ptr);
+  void free_native(void *ptr) {
+    ipc_.freeing(ptr);
+    native_blocks_.free(ptr);
     private_pools_.sweep();
   }
 
@@ -227,7 +228,8 @@ class Allocator final : public Forwarder {
   }
 
   void *take_on_current_stream(size_t size, DeviceIndex device) {
-    // Asking for a stream creates the context, and only the core can ask neighbours for its room.
+    // Asking for a stream creates the context, which takes memory. The core goes first, since it
+    // can ask other processes to make room.
     if (C10_UNLIKELY(!fraction_read_[device].load(std::memory_order_relaxed))) {
       unipool_adapter_start(device);  // a failure shows again in the allocation
     }
@@ -242,8 +244,8 @@ class Allocator final : public Forwarder {
     if (C10_UNLIKELY(!caching || destination != PrivatePools::kOrdinary)) {
       prepare_for_driver(static_cast<DeviceIndex>(request.device));
       void *ptr = caching ? take_native(request, destination == PrivatePools::kSharedSegments)
-                          : outside_.take_uncached(request);
-      books_.missed(request.device);
+                          : native_blocks_.take_uncached(request);
+      statistics_.missed(request.device);
       if (!ptr) fail(request, unipool_last_error());
       return ptr;
     }
@@ -251,17 +253,17 @@ class Allocator final : public Forwarder {
                                 request.stream};
     if (!block.ptr) {
       prepare_for_driver(static_cast<DeviceIndex>(request.device));
-      exports_.collect();
+      ipc_.collect();
       private_pools_.sweep();
       unipool_status status = unipool_adapter_alloc(&block.ptr, &request);
       if (status == UNIPOOL_OUT_OF_MEMORY &&
           native_cache_shrinks(static_cast<DeviceIndex>(request.device))) {
         status = unipool_adapter_alloc(&block.ptr, &request);
       }
-      books_.missed(request.device);
-      if (!found_room(status)) return borrow_or_fail(request);
+      statistics_.missed(request.device);
+      if (!found_room(status)) return take_on_oom_or_fail(request);
     }
-    books_.allocated(block);
+    statistics_.allocated(block);
     return block.ptr;
   }
 
@@ -270,9 +272,9 @@ class Allocator final : public Forwarder {
   void *take_native(const unipool_request &request, bool from_shared_pool) {
     c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
     try {
-      return outside_.take_native(request, from_shared_pool);
+      return native_blocks_.take(request, from_shared_pool);
     } catch (const c10::OutOfMemoryError &) {
-      books_.failed(request);
+      statistics_.failed(request);
       throw;
     }
   }
@@ -293,7 +295,8 @@ class Allocator final : public Forwarder {
     }
   }
 
-  // Dead private pools count in the fraction, which the core enforces without any recovery.
+  // Dead private pools count towards the memory fraction. The core refuses a request beyond that
+  // without asking us to empty the native cache, so this does it.
   bool native_cache_shrinks(DeviceIndex device) {
     if (native_->getMemoryFraction(device) >= 1) return false;
     int64_t before = native_->getDeviceStats(device).reserved_bytes[0].current;
@@ -301,72 +304,57 @@ class Allocator final : public Forwarder {
     return native_->getDeviceStats(device).reserved_bytes[0].current < before;
   }
 
-  void *borrow_or_fail(const unipool_request &request) {
+  void *take_on_oom_or_fail(const unipool_request &request) {
     std::string message = unipool_last_error();
-    void *lent =
-        private_pools_.borrow(request.device, [&] { return outside_.take_cached(request); });
-    if (!lent) fail(request, message);
-    return lent;
+    void *ptr = private_pools_.take_on_oom(request.device,
+                                           [&] { return native_blocks_.take_cached(request); });
+    if (!ptr) fail(request, message);
+    return ptr;
   }
 
   void fail(const unipool_request &request, const std::string &message) {
-    books_.failed(request);
+    statistics_.failed(request);
     TORCH_CHECK_WITH(OutOfMemoryError, false, message);
   }
 
-  // A tracker, such as NCCL's, registers the segments of a snapshot, and keeps each until it hears
-  // that it has been freed. It never hears of the pool's blocks, so it must not see them either.
+  // A trace tracker, such as NCCL's, registers the segments of a snapshot, and keeps each until it
+  // is told of its free. It is never told of the pool's blocks, so it must not see them either.
   void add_pool_blocks(SnapshotInfo &info, bool with_traces) override {
-    if (python_is_looking || !tracked_) add_tensors(info, owner_, books_.history());
+    if (python_is_looking || !tracked_) add_tensors(info, owner_, statistics_.history());
     if (python_is_looking) add_idle_memory(info);
-    if (with_traces) books_.history().add_traces(info);
+    if (with_traces) statistics_.history().add_traces(info);
   }
 
   void trim_pool() override {
-    books_.note_peaks();
+    statistics_.note_peaks();
     check(unipool_adapter_trim_devices());
   }
 
-  void set_lending(DeviceIndex device, MempoolId_t id, bool lends) override {
-    private_pools_.set_lending(device, id, lends);
+  void set_use_on_oom(DeviceIndex device, MempoolId_t id, bool use) override {
+    private_pools_.set_use_on_oom(device, id, use);
   }
 
   void set_history(const HistorySettings &settings) override {
-    books_.history().configure(settings);
+    statistics_.history().configure(settings);
   }
-  Context context_of(const void *ptr) override { return books_.history().context_of(ptr); }
+  Context context_of(const void *ptr) override { return statistics_.history().context_of(ptr); }
 
   const unipool_owner owner_;
   std::atomic<bool> caching_{true};
-  // Spares a free the search for its block's device, whose current stream it needs.
+  // A free needs the current stream of its block's device. With one device it need not look it up.
   enum { kNoDevice = -1, kSeveralDevices = -2 };
   std::atomic<int> only_device_{kNoDevice};
   std::atomic<bool> tracked_{false};
   std::array<std::atomic<bool>, UNIPOOL_MAX_DEVICES> fraction_read_{};
-  Books books_;
+  Statistics statistics_;
   PoolSegments pool_segments_;
-  Outside outside_;
-  Exports exports_;
+  NativeBlocks native_blocks_;
+  Ipc ipc_;
   GraphPools graph_pools_;
   PrivatePools private_pools_;
 };
 
-void release(void *ptr) { instance->raw_delete(ptr); }
-
-thread_local std::string last_error;
-
-// The callers are C, so an exception becomes a status and a message.
-template <typename Action>
-unipool_status guarded(const Action &action) noexcept {
-  try {
-    action();
-    return UNIPOOL_OK;
-  } catch (const std::exception &error) {
-    last_error = error.what();
-    return dynamic_cast<const c10::OutOfMemoryError *>(&error) ? UNIPOOL_OUT_OF_MEMORY
-                                                               : UNIPOOL_DRIVER_ERROR;
-  }
-}
+void deleter(void *ptr) { instance->raw_delete(ptr); }
 
 // Older PyTorches raise an error here while a MemPool is in use.
 void try_to_empty_native_cache() {
@@ -374,8 +362,6 @@ void try_to_empty_native_cache() {
 }
 
 }  // namespace
-
-extern "C" UNIPOOL_API const char *unipool_torch_last_error() { return last_error.c_str(); }
 
 extern "C" UNIPOOL_API unipool_status unipool_torch_install(unipool_owner owner) {
   return guarded([&] {
@@ -391,17 +377,6 @@ extern "C" UNIPOOL_API unipool_status unipool_torch_install(unipool_owner owner)
     try_to_empty_native_cache();
   });
 }
-
-#if TORCH_MINOR >= 8
-extern "C" UNIPOOL_API unipool_status unipool_torch_install_pinned(unipool_owner owner) {
-  return guarded([&] { install_pinned(owner); });
-}
-
-extern "C" UNIPOOL_API unipool_status unipool_torch_install_cpu_tensors(unipool_owner owner,
-                                                                        bool pinned) {
-  return guarded([&] { CpuTensors::install(pinned ? &install_pinned(owner) : nullptr, owner); });
-}
-#endif
 
 extern "C" UNIPOOL_API unipool_status unipool_torch_move_out(c10::StorageImpl *storage,
                                                              bool *moved) {

@@ -1,4 +1,4 @@
-"""Builds what each PyTorch wheel under .cache/torch needs to start on the stand-in driver.
+"""Builds what each PyTorch wheel under .cache/torch needs to start on the fake driver.
 
 The libraries go in .cache/stand_in/torch-VERSION, and need the driver to be in .cache/stand_in.
 """
@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-STAND_IN = ROOT / ".cache/stand_in"
+LIBRARIES = ROOT / ".cache/stand_in"
 NVIDIA = r"_*(?:cu[A-Z]|cu(?:da|blas|dnn|fft|pti|rand|solver|sparse)|nccl|nvrtc|nvshmem)"
 # CUPTI's stubs fail instead of aborting, since the profiler then goes on without it.
 STUB = """#include <cstdio>
@@ -16,7 +16,7 @@ STUB = """#include <cstdio>
 #include <cstring>
 #define STUB(name) extern "C" __attribute__((weak)) int name() { \\
   if (strstr(#name, "cupti")) return 1; \\
-  fputs("stand-in runtime: " #name " is not modelled\\n", stderr); abort(); }
+  fputs("fake runtime: " #name " is not modelled\\n", stderr); abort(); }
 """
 
 
@@ -40,7 +40,7 @@ def link(library, imports, *arguments):
 
 def build(site):
     libraries = list(site.glob("torch/lib/*.so"))
-    folder = STAND_IN / f"torch-{site.name}"
+    folder = LIBRARIES / f"torch-{site.name}"
     folder.mkdir(exist_ok=True)
     needed = set(re.findall(r"\[(lib(?:cu|nccl|nv).*)\]", run("readelf", "-d", *libraries)))
     symbols = run("nm", "--dynamic", "--undefined-only", *libraries)
@@ -51,7 +51,7 @@ def build(site):
         folder / runtime,
         of_runtime,
         ROOT / "tests/fake_runtime/runtime.cc",
-        STAND_IN / "libcuda.so.1",
+        LIBRARIES / "libcuda.so.1",
         *(f"-isystem{path}" for path in [*site.glob("nvidia/*/include"), ROOT / "lib/torch"]),
     )
     # The driver is loaded before this library, so its functions come before these stubs.

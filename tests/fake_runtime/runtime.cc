@@ -1,4 +1,4 @@
-// A libcudart for tests only, over the stand-in driver, where the real one will not start. Copies
+// A libcudart for tests only, over the fake driver, where the real one will not start. Copies
 // and fills work, and the driver checks their order. Kernels do nothing. build.py adds a stub that
 // aborts for every other function that a PyTorch wheel imports.
 #include <cuda.h>
@@ -220,17 +220,17 @@ cudaError_t cudaSetDevice(int device) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
-  cudaDeviceProp &card = *properties = {};
-  card.major = 9;
-  card.warpSize = 32;
-  card.multiProcessorCount = 100;
-  card.maxThreadsPerBlock = card.maxThreadsPerMultiProcessor = 1024;
-  card.sharedMemPerBlock = card.regsPerBlock = card.regsPerMultiprocessor = 1 << 16;
-  for (int &size : card.maxThreadsDim) size = 1024;
-  for (int &size : card.maxGridSize) size = 1 << 30;
+  cudaDeviceProp &fake = *properties = {};
+  fake.major = 9;
+  fake.warpSize = 32;
+  fake.multiProcessorCount = 100;
+  fake.maxThreadsPerBlock = fake.maxThreadsPerMultiProcessor = 1024;
+  fake.sharedMemPerBlock = fake.regsPerBlock = fake.regsPerMultiprocessor = 1 << 16;
+  for (int &size : fake.maxThreadsDim) size = 1024;
+  for (int &size : fake.maxGridSize) size = 1 << 30;
   TRY(cuInit(0));
-  TRY(cuDeviceGetName(card.name, sizeof card.name, device));
-  return noted(cuDeviceTotalMem(&card.totalGlobalMem, device));
+  TRY(cuDeviceGetName(fake.name, sizeof fake.name, device));
+  return noted(cuDeviceTotalMem(&fake.totalGlobalMem, device));
 }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t size, cudaMemcpyKind kind) {
@@ -273,7 +273,7 @@ int cuptiGetResultString(int, const char **text) {
   return 0;
 }
 
-// PyTorch's own out-of-memory message asks NVML who else is on the card.
+// PyTorch's own out-of-memory message asks NVML who else is on the device.
 int nvmlDeviceGetHandleByPciBusId_v2() { return 0; }
 int nvmlDeviceGetNvLinkRemoteDeviceType() { return 0; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return 0; }

@@ -1,4 +1,4 @@
-"""lib/torch under the real PyTorch wheels, on the stand-in runtime."""
+"""lib/torch under the real PyTorch wheels, on the fake runtime."""
 
 import ctypes
 import subprocess
@@ -50,7 +50,7 @@ def test_the_gpu_tests_of_the_memory_api_pass_natively():
 @pytest.mark.parametrize(
     ("version", "mode"), [("2.6.0", "exported"), ("2.16.0", "exported"), ("2.16.0", "moved")]
 )
-def test_the_gpu_tests_of_sending_pass(version, mode, tmp_path):
+def test_the_gpu_tests_of_ipc_pass(version, mode, tmp_path):
     path = ROOT / "tests/gpu/programs/sending.py"
     variables = torch_stand_in(version) | {"FAKE_CUDA_CARD": str(tmp_path / "card")}
     assert "passed" in output(python(path, mode, **variables))
@@ -72,7 +72,7 @@ def test_where_no_pool_can_be_exported_a_tensor_moves_when_it_is_shared(torch):
 
 
 @isolated
-def test_inside_a_mem_pool_others_memory_is_reused_and_the_peak_fits_the_card(torch):
+def test_inside_a_mem_pool_others_memory_is_reused_and_the_peak_fits_the_device(torch):
     allocate, free = (
         _core.library["unipool_onnxruntime_alloc"],
         _core.library["unipool_onnxruntime_free"],
@@ -90,7 +90,7 @@ def test_inside_a_mem_pool_others_memory_is_reused_and_the_peak_fits_the_card(to
 
 
 @pytest.mark.isolated(**torch_stand_in("2.6.0"))
-def test_a_shortage_takes_a_dead_graphs_memory_after_a_failed_capture(torch):
+def test_out_of_memory_releases_a_dead_graphs_memory_after_a_failed_capture(torch):
     source, dead = torch.empty(1, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(dead):
         torch.empty(1200 * MiB, dtype=torch.uint8, device="cuda")

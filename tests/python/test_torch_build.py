@@ -1,4 +1,4 @@
-"""The first-use build. A script stands in for the compiler, except against real headers."""
+"""The first-use build. A script fakes the compiler, except against real headers."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-from unipool._torch_build import SOURCE, BuildError, Torch
+from unipool._torch_build import SOURCE, BuildError, Torch, source_arguments
 
 BUILD = """
 from pathlib import Path
@@ -103,15 +103,7 @@ def test_each_torch_build_has_its_own_binary():
 def test_the_subclass_compiles_against_a_wheels_headers_with_no_toolkit(site):
     flags = Torch(site / "torch", site.name, "", True).compile_flags()
     assert f"-isystem{site}" in flags[-2]
-    command = [
-        "c++",
-        *flags,
-        "-fsyntax-only",
-        "-H",
-        "-Wall",
-        "-Werror",
-        SOURCE / "lib/torch/allocator.cc",
-    ]
+    command = ["c++", *flags, "-fsyntax-only", "-H", "-Wall", "-Werror", *source_arguments()]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, [line for line in result.stderr.splitlines() if "error" in line]
     assert str(SOURCE / "lib/torch/crt/host_defines.h") in result.stderr

@@ -99,6 +99,13 @@ class Torch:
         ]
 
 
+def source_arguments() -> list[str]:
+    """Names every .cc file as one translation unit, so that PyTorch's headers are parsed once."""
+    main = SOURCE / "lib/torch/allocator.cc"
+    others = sorted(set(main.parent.glob("*.cc")) - {main})
+    return [*(word for other in others for word in ("-include", str(other))), str(main)]
+
+
 def _compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
@@ -122,7 +129,7 @@ def _compile(torch: Torch, target: Path) -> None:
             output = Path(scratch, target.name)
             command += [
                 *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-o", str(output)),
-                str(SOURCE / "lib/torch/allocator.cc"),
+                *source_arguments(),
                 *(f"-L{torch.folder / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"),
                 *(f"-L{PACKAGE}", "-lunipool"),
             ]

@@ -1,4 +1,4 @@
-/* Stands in for a toolkit header that the CUDA headers in PyTorch's wheels include and do not
+/* Replaces a toolkit header that the CUDA headers in PyTorch's wheels include and do not
  * bring. A toolkit's headers find their own copy first. This one gives host code the few macros
  * that it needs. */
 #pragma once

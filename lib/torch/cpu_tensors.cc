@@ -1,11 +1,11 @@
 // PyTorch's allocator of ordinary CPU tensors, on the host pool or on a managed one.
-#pragma once
-
-#include <c10/core/CPUAllocator.h>
-
 #include "lib/torch/pinned.h"
 
+#if UNIPOOL_TORCH_HAS_HOST_ALLOCATOR
+#include <c10/core/CPUAllocator.h>
+
 namespace unipool {
+namespace {
 
 // An ordinary tensor must not fail for want of a GPU, so it falls back on ordinary memory.
 class CpuTensors final : public c10::Allocator {
@@ -24,10 +24,10 @@ class CpuTensors final : public c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     void *ptr = size && !unavailable_ ? take(size) : nullptr;
     if (!ptr) ptr = native_->raw_allocate(size);
-    return {ptr, ptr, give, c10::kCPU};
+    return {ptr, ptr, deleter, c10::kCPU};
   }
 
-  c10::DeleterFnPtr raw_deleter() const override { return give; }
+  c10::DeleterFnPtr raw_deleter() const override { return deleter; }
 
   void copy_data(void *to, const void *from, size_t size) const override {
     default_copy_data(to, from, size);
@@ -50,15 +50,15 @@ class CpuTensors final : public c10::Allocator {
     return ptr;
   }
 
-  // A forked child leaves its parent's blocks be. Memory from before the install comes here too,
-  // by way of raw_deallocate.
-  static void give(void *ptr) {
+  // A forked child does not free its parent's blocks. Memory from before the install comes here
+  // too, by way of raw_deallocate.
+  static void deleter(void *ptr) {
     if (!ptr) return;
-    bool ours = instance_->pinned_ ? Pinned::try_give(ptr) : try_give_managed(ptr);
+    bool ours = instance_->pinned_ ? Pinned::try_free(ptr) : try_free_managed(ptr);
     if (!ours && !unipool_adapter_inherited(ptr)) instance_->native_->raw_deallocate(ptr);
   }
 
-  static bool try_give_managed(void *ptr) {
+  static bool try_free_managed(void *ptr) {
     unipool_block_info freed = {};
     unipool_adapter_free(ptr, UNIPOOL_NO_STREAM, &freed);
     return freed.ptr;
@@ -71,4 +71,12 @@ class CpuTensors final : public c10::Allocator {
   std::atomic<bool> unavailable_{false};
 };
 
+}  // namespace
+
+extern "C" UNIPOOL_API unipool_status unipool_torch_install_cpu_tensors(unipool_owner owner,
+                                                                        bool pinned) {
+  return guarded([&] { CpuTensors::install(pinned ? &Pinned::install(owner) : nullptr, owner); });
+}
+
 }  // namespace unipool
+#endif

@@ -1,21 +1,29 @@
-// A CUDAAllocator that passes to PyTorch's own whatever the pool has no part in. Every difference
-// between PyTorch versions is in this file; TORCH_MINOR comes from the build command.
+// Every difference between PyTorch versions. TORCH_MINOR comes from the build command.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include <array>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "lib/torch/core.h"
 
+// Whether the allocator of pinned memory can be replaced.
+#define UNIPOOL_TORCH_HAS_HOST_ALLOCATOR (TORCH_MINOR >= 8)
+
+#if UNIPOOL_TORCH_HAS_HOST_ALLOCATOR
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#endif
+
 namespace unipool {
 
 using namespace c10::cuda::CUDACachingAllocator;
 using c10::DeviceIndex;
 using c10::CachingDeviceAllocator::DeviceStats;
-using c10::cuda::MempoolId_t;
+using c10::cuda::MempoolId_t;  // PyTorch 2.8 has it nowhere else
 using Context = std::shared_ptr<c10::GatheredContext>;
 using StatArray = decltype(DeviceStats::allocation);
 
@@ -68,6 +76,8 @@ inline bool may_concern(const TraceEntry &, MempoolId_t) { return true; }
 #define UNIPOOL_FORWARD(result, method, parameters, arguments) \
   result method parameters override { return native_->method arguments; }
 
+// Passes each call to the native allocator, which is PyTorch's own. A subclass overrides the calls
+// that it serves itself. Where a signature varies by version, it overrides a protected hook.
 class Forwarder : public CUDAAllocator {
  public:
   explicit Forwarder(CUDAAllocator *native) : native_(native) {}
@@ -160,7 +170,7 @@ class Forwarder : public CUDAAllocator {
   }
   void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool use) override {
     native_->setUseOnOOM(device, id, use);
-    set_lending(device, id, use);
+    set_use_on_oom(device, id, use);
   }
 #elif TORCH_MINOR >= 8
   SnapshotInfo snapshot(MempoolId_t id) override {
@@ -175,7 +185,7 @@ class Forwarder : public CUDAAllocator {
   }
   void setUseOnOOM(DeviceIndex device, MempoolId_t id) override {
     native_->setUseOnOOM(device, id);
-    set_lending(device, id, true);
+    set_use_on_oom(device, id, true);
   }
 #else
   SnapshotInfo snapshot() override {
@@ -194,9 +204,9 @@ class Forwarder : public CUDAAllocator {
   void emptyCache(MempoolId_t id) override {
     native_->emptyCache(id);
     if (id == MempoolId_t{0, 0}) return trim_pool();
-    // A MemPool's destructor calls this, and before 2.11 does not say that it has stopped lending.
+    // A MemPool's destructor calls this, and before 2.11 does not turn its use_on_oom off.
     for (DeviceIndex device = 0; device < UNIPOOL_MAX_DEVICES; device++)
-      set_lending(device, id, false);
+      set_use_on_oom(device, id, false);
   }
 #else
   void emptyCache() override {
@@ -236,12 +246,71 @@ class Forwarder : public CUDAAllocator {
   virtual void add_pool_blocks(SnapshotInfo &, bool /*with_traces*/) {}
   virtual void set_history(const HistorySettings &) {}
   virtual void trim_pool() {}
-  virtual void set_lending(DeviceIndex, MempoolId_t, bool /*lends*/) {}
+  virtual void set_use_on_oom(DeviceIndex, MempoolId_t, bool /*use*/) {}
   virtual Context context_of(const void *) { return nullptr; }
 
   CUDAAllocator *const native_;
 };
 
 #undef UNIPOOL_FORWARD
+
+#if UNIPOOL_TORCH_HAS_HOST_ALLOCATOR
+// The live blocks, their bytes, the segments and their bytes, which PyTorch has renamed. Pass 0, so
+// that the newer names are tried first.
+template <typename Stats>
+auto host_stat_fields(Stats &all, int) -> std::array<decltype(&all.active_bytes), 4> {
+  return {&all.active_requests, &all.active_bytes, &all.allocations, &all.allocated_bytes};
+}
+template <typename Stats>
+std::array<c10::CachingAllocator::Stat *, 4> host_stat_fields(Stats &all, long) {
+  return {&all.allocation, &all.allocated_bytes, &all.segment, &all.reserved_bytes};
+}
+
+// Passes the calls on private pools to the native allocator of pinned memory. It is a template, and
+// they do not say `override`, so that a method that this PyTorch lacks is never compiled.
+template <typename Base>
+class HostForwarderOf : public Base {
+ public:
+  using Filter = std::function<bool(c10::Stream)>;
+
+  explicit HostForwarderOf(Base *native) : native_(native) {}
+
+  void begin_allocate_to_pool(MempoolId_t id, Filter filter) {
+    native_->begin_allocate_to_pool(id, filter);
+    pool_opened(id, std::move(filter));
+  }
+
+  void end_allocate_to_pool(MempoolId_t id) {
+    native_->end_allocate_to_pool(id);
+    pool_closed(id);
+  }
+
+  void begin_allocate_current_thread_to_pool(MempoolId_t id) {
+    native_->begin_allocate_current_thread_to_pool(id);
+    thread_pool_opened();
+  }
+
+  void end_allocate_current_thread_to_pool(MempoolId_t id) {
+    native_->end_allocate_current_thread_to_pool(id);
+    thread_pool_closed();
+  }
+
+  void create_pool(MempoolId_t id) { native_->create_pool(id); }
+  void release_pool(MempoolId_t id) { native_->release_pool(id); }
+  bool retain_pool(MempoolId_t id) { return native_->retain_pool(id); }
+  int get_pool_use_count(MempoolId_t id) { return native_->get_pool_use_count(id); }
+  bool is_host_mem_pool(MempoolId_t id) { return native_->is_host_mem_pool(id); }
+
+ protected:
+  virtual void pool_opened(MempoolId_t, Filter) = 0;
+  virtual void pool_closed(MempoolId_t) = 0;
+  virtual void thread_pool_opened() = 0;
+  virtual void thread_pool_closed() = 0;
+
+  Base *const native_;
+};
+
+using HostForwarder = HostForwarderOf<at::HostAllocator>;
+#endif
 
 }  // namespace unipool
