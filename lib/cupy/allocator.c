@@ -260,7 +260,7 @@ static bool layouts_fit(PyObject *base) {
 }
 
 /* A capsule's name is its function's signature, so a change in CuPy is refused here. */
-static bool borrow(void *function, PyObject *capsules, const char *name, const char *signature) {
+static bool look_up(void *function, PyObject *capsules, const char *name, const char *signature) {
   PyObject *capsule = PyMapping_GetItemString(capsules, name);
   void *address = capsule ? PyCapsule_GetPointer(capsule, signature) : NULL;
   Py_XDECREF(capsule);
@@ -274,14 +274,14 @@ static PyObject *connect_cupy(PyObject *module, PyObject *arguments) {
   PyObject *capsules;
   if (!PyArg_ParseTuple(arguments, "OiOOOnOO", &cupy.pool, &cupy.owner, &base, &cupy.pointer_type,
                         &cupy.null_stream, &cupy.null_handle, &cupy.wrapped_name, &capsules) ||
-      !borrow(&cupy.device, capsules, "get_device_id", "int (int __pyx_skip_dispatch)") ||
-      !borrow(&cupy.hooks, capsules, "get_memory_hooks", "PyObject *(int __pyx_skip_dispatch)") ||
-      !borrow(&cupy.current_stream, capsules, "get_current_stream",
-              "PyObject *(int __pyx_skip_dispatch, struct "
-              "__pyx_opt_args_4cupy_4cuda_6stream_get_current_stream *__pyx_optional_args)")) {
+      !look_up(&cupy.device, capsules, "get_device_id", "int (int __pyx_skip_dispatch)") ||
+      !look_up(&cupy.hooks, capsules, "get_memory_hooks", "PyObject *(int __pyx_skip_dispatch)") ||
+      !look_up(&cupy.current_stream, capsules, "get_current_stream",
+               "PyObject *(int __pyx_skip_dispatch, struct "
+               "__pyx_opt_args_4cupy_4cuda_6stream_get_current_stream *__pyx_optional_args)")) {
     return NULL;
   }
-  Py_INCREF(arguments); /* kept for good, and with it all that is borrowed above */
+  Py_INCREF(arguments); /* kept for good, and with it the objects parsed above */
   static PyMethodDef memory_methods[] = {
       {"free", memory_free, METH_NOARGS, "Returns the memory to the pool now."},
       {NULL, NULL, 0, NULL}};

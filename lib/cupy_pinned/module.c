@@ -80,7 +80,7 @@ static PyObject *connect_cupy(PyObject *module, PyObject *arguments) {
   if (!PyArg_ParseTuple(arguments, "OiOO", &pool, &cupy.owner, &cupy.pointer_type,
                         &cupy.take_slowly))
     return NULL;
-  Py_INCREF(arguments); /* kept for good, and with it all that is borrowed above */
+  Py_INCREF(arguments); /* kept for good, and with it the objects parsed above */
   static PyMemberDef members[] = {{"ptr", T_PYSSIZET, offsetof(memory, ptr), READONLY, NULL},
                                   {"size", T_PYSSIZET, offsetof(memory, size), READONLY, NULL},
                                   {NULL, 0, 0, 0, NULL}};

@@ -1,5 +1,5 @@
 /* Hooks for CUDAPluggableAllocator. Their signatures carry neither errors nor the current stream,
- * so they borrow three functions from the PyTorch that calls them. */
+ * so they look up three functions in the PyTorch that calls them. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <string.h>
@@ -24,17 +24,17 @@ static struct {
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-static void borrow(void *function, const char *library, const char *symbol) {
+static void look_up(void *function, const char *library, const char *symbol) {
   void *loaded = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
   void *address = loaded ? dlsym(loaded, symbol) : NULL;
   memcpy(function, &address, sizeof address);
 }
 
 static void find_torch(void) {
-  borrow(&torch.check_fail, "libc10.so", "_ZN3c106detail14torchCheckFailEPKcS2_jS2_");
-  borrow(&torch.handle_of, "libc10_cuda.so", "_ZNK3c104cuda10CUDAStream6streamEv");
+  look_up(&torch.check_fail, "libc10.so", "_ZN3c106detail14torchCheckFailEPKcS2_jS2_");
+  look_up(&torch.handle_of, "libc10_cuda.so", "_ZNK3c104cuda10CUDAStream6streamEv");
   if (torch.handle_of) {
-    borrow(&torch.current_stream, "libc10_cuda.so", "_ZN3c104cuda20getCurrentCUDAStreamEa");
+    look_up(&torch.current_stream, "libc10_cuda.so", "_ZN3c104cuda20getCurrentCUDAStreamEa");
   }
   if (unipool_get_owner(&torch.owner, "torch")) torch.owner = 0;
 }

@@ -5,7 +5,7 @@
 #include "lib/route/calls.h"
 
 /* A general library's memory begins this far into its block. So it is never at the start of a
- * chunk, where a free that is not routed would take its neighbours with it. */
+ * segment, where a free that is not routed would free the segment's other blocks too. */
 enum { GUARD = UNIPOOL_ALIGNMENT };
 
 /* With no context the driver must give its error, on which the runtime makes one and tries again.
@@ -38,8 +38,8 @@ static bool may_export(const unipool_caller *caller, CUmemoryPool pool, int devi
 }
 
 /* A framework's own report knows nothing of the limit, or of who else holds memory. */
-static void tell_of_shortage(unipool_caller *caller) {
-  if (unipool_caller_is_framework(caller) && !atomic_exchange(&caller->told_of_shortage, true))
+static void warn_out_of_memory(unipool_caller *caller) {
+  if (unipool_caller_is_framework(caller) && !atomic_exchange(&caller->warned_out_of_memory, true))
     unipool_warn("%s: %s", caller->name, unipool_last_error());
 }
 
@@ -56,7 +56,7 @@ __attribute__((noinline)) static CUresult alloc_slowly(unipool_caller *caller, C
   void *block;
   unipool_status status = unipool_adapter_alloc(&block, request);
   if (status == UNIPOOL_OUT_OF_MEMORY) {
-    tell_of_shortage(caller);
+    warn_out_of_memory(caller);
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
   /* The driver reports any other failure in its own terms. */
@@ -107,13 +107,13 @@ static bool find_block(CUdeviceptr ptr, unipool_block_info *block) {
          unipool_adapter_find((void *)ptr, block);
 }
 
-/* A block that is freed twice may be at the start of its chunk, and must not reach the driver. */
+/* A block that is freed twice may be at the start of its segment, and must not reach the driver. */
 static bool was_freed(CUdeviceptr ptr) {
   bool found = false;
   for (uint64_t left = unipool_devices_in_use(); left && !found; left &= left - 1) {
     unipool_pool_state *pool = unipool_pool_started(__builtin_ctzll(left));
     if (!pool || unipool_heap_start_of(&pool->heap, ptr) != ptr) continue;
-    /* The chunk may be on its way back to the driver, which may have given the address out. */
+    /* A release of the segment may be under way, and the driver may have reused the address. */
     unipool_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
     found = unipool_heap_start_of(&pool->heap, ptr) == ptr;
     unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);

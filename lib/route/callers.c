@@ -12,7 +12,7 @@ unipool_caller unipool_callers[UNIPOOL_RETRIED + 1];
 static atomic_int count;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-/* A caller counts only once it is whole, so a child needs nothing from a thread that held it. */
+/* A caller is counted only once it is complete, so a forked child can simply reset the lock. */
 static void reset_lock(void) { pthread_mutex_init(&lock, NULL); }
 
 __attribute__((constructor)) static void survive_forks(void) {

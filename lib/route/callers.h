@@ -10,7 +10,7 @@
 
 enum {
   UNIPOOL_MAX_CALLERS = 16,
-  UNIPOOL_RETRIED = UNIPOOL_MAX_CALLERS, /* stands for all the libraries that are only retried */
+  UNIPOOL_RETRIED = UNIPOOL_MAX_CALLERS, /* one entry for all the libraries that are only retried */
   UNIPOOL_CALLER_NAME_CAPACITY = 32
 };
 
@@ -18,7 +18,7 @@ typedef struct unipool_caller {
   _Atomic unipool_route_kind kind;
   _Atomic unipool_owner owner; /* -1 until it allocates, so that stats() lists no idle library */
   atomic_bool taken;           /* it has been given a routed call */
-  atomic_bool told_of_shortage;
+  atomic_bool warned_out_of_memory;
   char name[UNIPOOL_CALLER_NAME_CAPACITY];
   _Atomic uint64_t caps[UNIPOOL_MAX_DEVICES];
 } unipool_caller;

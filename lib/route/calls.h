@@ -7,7 +7,7 @@
 #include "lib/core/cuda/cuda_abi.h"
 #include "lib/route/callers.h"
 
-/* The driver's own functions, all set before any call that replaces one is handed out. They are not
+/* The driver's own functions, all set before a library gets any replacement for one. They are not
  * the core's, which exist only once it has started the driver. */
 typedef struct unipool_originals {
   CUresult (*_Atomic alloc)(CUdeviceptr *, size_t);
@@ -74,7 +74,8 @@ static inline bool unipool_is_form_of(const char *symbol, const char *name, bool
   return *is_per_thread || !symbol[length];
 }
 
-/* A trim cannot be aimed, since a stream or a descriptor may name any device. */
+/* Whether a call is worth making again. It trims every device, since the call's stream or
+ * descriptor may name any. */
 static inline bool unipool_made_room(CUresult result) {
   return result == CUDA_ERROR_OUT_OF_MEMORY && !unipool_adapter_trim_devices();
 }
@@ -91,6 +92,13 @@ CUresult unipool_retried_create_3d_array(void *array, const void *shape);
 CUresult unipool_retried_create_mipmap(void *array, const void *shape, unsigned levels);
 CUresult unipool_retried_create_pages(void *handle, size_t size, const void *properties,
                                       unsigned long long flags);
+
+/* The number of a call in which the driver allocates implicitly, such as a launch, or -1. A name
+ * that ends in "_ptsz" sets `is_per_thread`. */
+int unipool_implicit_call(const char *symbol, bool *is_per_thread);
+
+/* What to call in place of `function`, which a lookup of that call has found. */
+void *unipool_implicit_entry(int call, bool is_per_thread, void *function);
 
 /* These need the driver to have started, and start no device. */
 CUmemoryPool unipool_default_pool(int device); /* NULL if it has none */

@@ -7,8 +7,7 @@
 #include <string.h>
 
 #include "lib/route/calls.h"
-#include "lib/route/exports.h"
-#include "lib/route/implicit.h"
+#include "lib/route/imports.h"
 
 enum { PER_THREAD_FLAG = 2, FIRST_PER_THREAD_VERSION = 7000, NEWEST_KNOWN_VERSION = 13000 };
 
@@ -76,8 +75,16 @@ static CUresult retried_from_pool_per_thread(CUdeviceptr *ptr, size_t size, CUme
   return unipool_retried_alloc_from_pool(ptr, size, pool, per_thread(stream));
 }
 
+/* For the functions that replace dlsym. RTLD_DEFAULT and RTLD_NEXT depend on who calls dlsym, so
+ * that call must remain a tail call. */
+#ifdef __clang__
+#define UNINSTRUMENTED __attribute__((no_sanitize("address"), disable_sanitizer_instrumentation))
+#else
+#define UNINSTRUMENTED __attribute__((no_sanitize("address", "thread")))
+#endif
+
 #define DEFINE_LOOKUPS(n)                                                                       \
-  UNIPOOL_UNINSTRUMENTED static void *dlsym_##n(void *handle, const char *symbol) {             \
+  UNINSTRUMENTED static void *dlsym_##n(void *handle, const char *symbol) {                     \
     void *entry = entry_for_dlsym(n, handle, symbol);                                           \
     return entry ? entry : dlsym(handle, symbol);                                               \
   }                                                                                             \
@@ -187,7 +194,7 @@ static bool keep_originals(void) {
   return true;
 }
 
-static void *hand_out(int caller, int call, bool is_per_thread) {
+static void *give_entry(int caller, int call, bool is_per_thread) {
   if (!keep_originals() || !atomic_load((void *_Atomic *)calls[call].original)) return NULL;
   /* Lookups are lazy, so a library that allocated before it was routed may still ask for a free. */
   if (call < CALL_free) unipool_callers[caller].taken = true;
@@ -207,7 +214,7 @@ void *unipool_entry_for_import(const char *symbol, const unipool_caller *of) {
   if (!strcmp(symbol, "dlsym")) return entries[caller].dlsym;
   bool is_per_thread;
   int call = call_exported_as(symbol, &is_per_thread);
-  return call < 0 ? NULL : hand_out(caller, call, is_per_thread);
+  return call < 0 ? NULL : give_entry(caller, call, is_per_thread);
 }
 
 /* Only the driver's function is replaced, and not another library's of the same name. */
@@ -215,7 +222,7 @@ static void *entry_for_export(int caller, const char *symbol, void *function) {
   if (!function || function != unipool_driver_export(symbol)) return NULL;
   bool is_per_thread;
   int call = call_exported_as(symbol, &is_per_thread);
-  if (call >= 0) return hand_out(caller, call, is_per_thread);
+  if (call >= 0) return give_entry(caller, call, is_per_thread);
   call = unipool_implicit_call(symbol, &is_per_thread);
   return unipool_implicit_entry(call, is_per_thread, function);
 }
@@ -257,7 +264,7 @@ static CUresult redirect(int caller, CUresult result, const char *name, void **f
   for (int call = 0; call < CALL_COUNT; call++) {
     if (strcmp(name, calls[call].name) != 0 || version < calls[call].since) continue;
     void *entry = is_known_form(name, *function, version, flags)
-                      ? hand_out(caller, call, flags & PER_THREAD_FLAG)
+                      ? give_entry(caller, call, flags & PER_THREAD_FLAG)
                       : NULL;
     if (entry) *function = entry;
     break;

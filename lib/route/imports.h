@@ -1,4 +1,4 @@
-/* Finds loaded libraries, and rewrites their ELF import tables. */
+/* Finds loaded libraries, looks up their exports, and rewrites their ELF import tables. */
 #ifndef UNIPOOL_ROUTE_IMPORTS_H_
 #define UNIPOOL_ROUTE_IMPORTS_H_
 
@@ -39,5 +39,12 @@ typedef void *unipool_chooser(const char *symbol, const void *current, void *arg
 /* Returns how many imports it has changed. */
 int unipool_library_rewrite(const unipool_library *library, unipool_chooser *choose,
                             void *argument);
+
+/* dlsym for a library that has called dlsym itself. Its own lookup may yet succeed, so this leaves
+ * no error for it to find. */
+void *unipool_look_up_quietly(void *handle, const char *symbol);
+
+/* The driver's own function, or NULL if it lacks that or is not loaded. */
+void *unipool_driver_export(const char *symbol);
 
 #endif /* UNIPOOL_ROUTE_IMPORTS_H_ */

@@ -12,7 +12,8 @@ typedef struct plain_call {
   CUdeviceptr address;
 } plain_call;
 
-/* Plain memory belongs to a context, and recovery calls this with the primary one current. */
+/* Plain memory belongs to a context, and out-of-memory recovery calls this with the primary one
+ * current. */
 static unipool_status take(void **ptr, size_t size, void *argument) {
   plain_call *call = argument;
   CUcontext current;

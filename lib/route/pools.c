@@ -86,7 +86,8 @@ static int any_device_of_pool(CUmemoryPool pool) {
   return device;
 }
 
-/* The core must know of a peer too, to wait for its work before memory changes streams. */
+/* The core must know of a peer too, so that freed memory changes streams only after the peer's
+ * work. */
 CUresult unipool_routed_pool_set_access(CUmemoryPool pool, const CUmemAccessDesc *access,
                                         size_t count) {
   CUresult result = unipool_original.pool_set_access(pool, access, count);

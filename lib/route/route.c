@@ -10,7 +10,6 @@
 #include "lib/core/base/options.h"
 #include "lib/core/base/parse.h"
 #include "lib/route/entries.h"
-#include "lib/route/exports.h"
 #include "lib/route/imports.h"
 
 typedef struct rewriting {

@@ -10,7 +10,8 @@ extern "C" {
 
 /* What is known of a library's callers. */
 typedef enum unipool_route_kind {
-  /* Nothing. Code that is not routed may free their memory, so it lies where the driver refuses. */
+  /* Nothing. Code that is not routed may free their memory, so it gets addresses that the driver
+   * refuses to free. */
   UNIPOOL_ROUTE_GENERAL,
   /* A framework's allocator, which frees all that it takes. Its release threshold is ignored. */
   UNIPOOL_ROUTE_FRAMEWORK,
@@ -47,7 +48,7 @@ UNIPOOL_API void unipool_adapter_retry_library_at(const void *address);
 /* The retried form of one of the driver's functions. Any other function is returned as it is. */
 UNIPOOL_API void *unipool_adapter_retried_function(void *function);
 
-/* What the `limit` option comes to on a card of `total` bytes. Starts nothing. */
+/* What the `limit` option comes to on a device of `total` bytes. Starts nothing. */
 UNIPOOL_API uint64_t unipool_adapter_limit_on_card(uint64_t total);
 
 /* Has a loaded TensorFlow understand TF_GPU_ALLOCATOR=unipool. It warns where it cannot. */
