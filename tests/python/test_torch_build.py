@@ -100,10 +100,11 @@ def test_each_torch_build_has_its_own_binary():
 
 
 @pytest.mark.parametrize("site", sorted(ROOT.glob(".cache/torch/*")), ids=lambda site: site.name)
-def test_the_subclass_compiles_against_a_wheels_headers_with_no_toolkit(site):
+def test_the_subclass_compiles_against_a_wheels_headers_with_no_toolkit(site, tmp_path):
     flags = Torch(site / "torch", site.name, "", True).compile_flags()
     assert f"-isystem{site}" in flags[-2]
-    command = ["c++", *flags, "-fsyntax-only", "-H", "-Wall", "-Werror", *source_arguments()]
+    checks = ["-fsyntax-only", "-Wall", "-Werror", "-MD", "-MF", tmp_path / "headers"]
+    command = ["c++", *flags, *checks, *source_arguments()]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, [line for line in result.stderr.splitlines() if "error" in line]
-    assert str(SOURCE / "lib/torch/crt/host_defines.h") in result.stderr
+    assert str(SOURCE / "lib/torch/crt/host_defines.h") in (tmp_path / "headers").read_text()
