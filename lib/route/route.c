@@ -10,7 +10,6 @@
 #include "lib/core/support/options.h"
 #include "lib/core/support/parse.h"
 #include "lib/route/entries.h"
-#include "lib/route/exports.h"
 #include "lib/route/imports.h"
 
 typedef struct rewriting {
