@@ -110,6 +110,13 @@ def torchs_bytes():
     return unipool.stats().frameworks["torch"]
 
 
+def release_plain_pools(torch):
+    """Before 2.8 a graph's memory is plain. As natively, it stays until the cache is emptied."""
+    if torch.__version__ < "2.8":
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def ours(shared):
     if not shared:
@@ -128,6 +135,7 @@ def test_a_graphs_memory_is_counted_until_it_and_its_tensors_have_died(torch, ou
     parts = parts[last]
     assert torchs_bytes() > held - MiB > 127 * MiB
     del parts
+    release_plain_pools(torch)
     assert torchs_bytes() <= held - 128 * MiB
     unipool.trim()
     assert unipool.stats().reserved <= reserved - 96 * MiB
@@ -155,6 +163,7 @@ def test_a_graph_may_die_while_another_is_captured(torch, shared):
     graph.replay()
     assert result.cpu().equal(torch.arange(9))
     del graph, result
+    release_plain_pools(torch)
     assert not shared or torchs_bytes() <= held - 60 * MiB
 
 
