@@ -7,11 +7,15 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-LIBRARY_FOLDERS = ["lib/core/*", "lib/features/*", "lib/route", "lib/hooks"]
+LIBRARY_FOLDERS = ["lib/core/*", "lib/features/*", "lib/intercept", "lib/frameworks/hooks"]
 HEADERS = sorted(
     path for folder in ["include/*", "lib/core", *LIBRARY_FOLDERS] for path in glob(f"{folder}/*.h")
 )
-TORCH_SOURCES = [*glob("lib/torch/*.*"), *glob("lib/torch/crt/*.h"), "lib/core/adapter.h"]
+TORCH_SOURCES = [
+    *glob("lib/frameworks/torch/*.*"),
+    *glob("lib/frameworks/torch/crt/*.h"),
+    "lib/core/adapter.h",
+]
 # auditwheel tells which C library a module is for by its link to one.
 LINK_LIBC = ["-Wl,--no-as-needed", "-lc"]
 
@@ -31,17 +35,17 @@ core = Extension(
 
 tensorflow_plugin = Extension(
     "unipool.libunipool_tensorflow",
-    ["lib/tensorflow/plugin.c"],
+    ["lib/frameworks/tensorflow/plugin.c"],
     define_macros=[("_GNU_SOURCE", None)],
     extra_link_args=["-ldl", "-Wl,-rpath,$ORIGIN"],
 )
 
 
-def python_extension(name: str, folder: str) -> Extension:
+def python_extension(name: str, sources: str) -> Extension:
     return Extension(
         f"unipool.{name}",
-        sorted(glob(f"{folder}/*.c")),
-        depends=[*HEADERS, *glob(f"{folder}/*.h")],
+        sorted(glob(sources)),
+        depends=[*HEADERS, *glob(str(Path(sources).with_suffix(".h")))],
         include_dirs=[".", "include"],
         libraries=["unipool"],
         extra_compile_args=["-O2"],
@@ -51,9 +55,9 @@ def python_extension(name: str, folder: str) -> Extension:
 
 
 python_extensions = [
-    python_extension("_cupy_allocator", "lib/cupy"),
-    python_extension("_cupy_pinned", "lib/cupy_pinned"),
-    python_extension("_frames", "lib/sites"),
+    python_extension("_cupy_allocator", "lib/frameworks/cupy/allocator.c"),
+    python_extension("_cupy_pinned", "lib/frameworks/cupy/pinned.c"),
+    python_extension("_frames", "lib/sites/*.c"),
 ]
 
 
@@ -72,7 +76,7 @@ class Build(build_ext):
         self.parallel = None
         super().build_extensions()
         shutil.copytree("include", package / "include", dirs_exist_ok=True)
-        shutil.copy("lib/tensorflow/unipool-tensorflow.pth", package.parent)
+        shutil.copy("lib/frameworks/tensorflow/unipool-tensorflow.pth", package.parent)
         for source in TORCH_SOURCES:
             copy = package / "source" / source
             copy.parent.mkdir(parents=True, exist_ok=True)

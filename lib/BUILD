@@ -2,18 +2,18 @@ load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 load("//lib/core:layer.bzl", "layer")
 
 layer(
-    name = "hooks",
+    name = "frameworks/hooks",
     below = "//lib/core:api",
 )
 
 layer(
-    name = "route",
+    name = "intercept",
     below = "//lib/core:api",
 )
 
 cc_library(
     name = "all_headers",
-    hdrs = ["route/route.h"],
+    hdrs = ["intercept/route.h"],
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//lib/core:all_headers",
@@ -27,8 +27,8 @@ cc_library(
     linkstatic = True,
     visibility = ["//tests:__subpackages__"],
     deps = [
-        ":hooks",
-        ":route",
+        ":frameworks/hooks",
+        ":intercept",
         "//lib/features:interop",
         "//lib/features:ipc",
         "//lib/features:neighbours",
@@ -57,7 +57,7 @@ cc_binary(
 # For tf.load_library or TF_LoadLibrary. It looks for libunipool.so beside itself.
 cc_binary(
     name = "libunipool_tensorflow.so",
-    srcs = ["tensorflow/plugin.c"],
+    srcs = ["frameworks/tensorflow/plugin.c"],
     data = [":libunipool.so"],
     features = ["-default_link_libs"],
     linkopts = [

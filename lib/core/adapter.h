@@ -77,23 +77,23 @@ UNIPOOL_API unipool_status unipool_adapter_record(void *ptr, unipool_stream stre
 
 UNIPOOL_API bool unipool_adapter_find(void *ptr, unipool_block_info *info);
 
-/* The live block that `address` lies in, and its chunk: one allocation of the driver's. Slower than
- * unipool_adapter_find. The caller keeps the block from being freed meanwhile. */
-typedef struct unipool_whereabouts {
+/* The live block that `address` lies in, and its segment: one allocation of the driver's. Slower
+ * than unipool_adapter_find. The caller keeps the block from being freed meanwhile. */
+typedef struct unipool_location {
   unipool_block_info block;
   unipool_owner owner;
-  void *chunk;
-  size_t chunk_size;
-} unipool_whereabouts;
+  void *segment;
+  size_t segment_size;
+} unipool_location;
 
-UNIPOOL_API bool unipool_adapter_locate(const void *address, unipool_whereabouts *found);
+UNIPOOL_API bool unipool_adapter_locate(const void *address, unipool_location *found);
 
-/* What another process needs, besides the pool's descriptor, to map a chunk. */
+/* What another process needs, besides the pool's descriptor, to map a segment. */
 typedef struct unipool_export {
   char gpu[16]; /* its UUID, since each process numbers the devices in its own way */
   char for_driver[64];
-  uint64_t chunk; /* its address in the sender */
-  int64_t device; /* in the sender */
+  uint64_t segment; /* its address in the sender */
+  int64_t device;   /* in the sender */
 } unipool_export;
 
 /* Has `pool=auto` choose an exportable pool from now on, rather than the default one. */
@@ -105,46 +105,49 @@ UNIPOOL_API bool unipool_adapter_can_export(int device);
 /* Whether some live block might not be exportable. Does not start CUDA. */
 UNIPOOL_API bool unipool_adapter_has_unexportable(void);
 
-/* Exports the chunk that `address` lies in, and gives the pool's descriptor, which stays the core's
- * and is not inherited. UNIPOOL_INVALID_POINTER if no block is there, and UNIPOOL_UNSUPPORTED if
- * its memory cannot be exported. The caller keeps the block until every receiver has closed it. */
+/* Exports the segment that `address` lies in, and gives the pool's descriptor, which stays the
+ * core's and is not inherited. UNIPOOL_INVALID_POINTER if no block is there, and
+ * UNIPOOL_UNSUPPORTED if its memory cannot be exported. The caller keeps the block until every
+ * receiver has closed it. */
 UNIPOOL_API unipool_status unipool_adapter_export(const void *address, unipool_export *exported,
                                                   int *descriptor);
 
 /* The receiver's side, which starts no pool of its own. The descriptor stays the caller's. Every
- * chunk is closed as often as it was opened, and before its pool is. */
+ * segment is closed as often as it was opened, and before its pool is. */
 typedef struct unipool_import unipool_import;
 
 UNIPOOL_API unipool_status unipool_adapter_open_pool(unipool_import **import, int *device,
                                                      const unipool_export *any, int descriptor);
-UNIPOOL_API unipool_status unipool_adapter_open_chunk(unipool_import *import,
-                                                      const unipool_export *exported, void **chunk);
+UNIPOOL_API unipool_status unipool_adapter_open_segment(unipool_import *import,
+                                                        const unipool_export *exported,
+                                                        void **segment);
 /* Waits for the device, so that the sender may reuse the memory as soon as it is told. */
-UNIPOOL_API unipool_status unipool_adapter_close_chunk(unipool_import *import,
-                                                       const unipool_export *exported);
+UNIPOOL_API unipool_status unipool_adapter_close_segment(unipool_import *import,
+                                                         const unipool_export *exported);
 UNIPOOL_API void unipool_adapter_close_pool(unipool_import *import);
 
 /* Waits for all work on the device, and breaks no capture. */
 UNIPOOL_API unipool_status unipool_adapter_await_device(int device);
 
-/* Runs a wait of a shortage or a trim, by calling `step` until that returns true. A step takes at
- * most a tenth of a second where markers work. It returns false if it has given up instead. */
+/* Runs a wait of an out-of-memory request or a trim, by calling `step` until that returns true. A
+ * step takes at most a tenth of a second where markers work. It returns false if it has given up
+ * instead. */
 typedef bool unipool_waiter(bool (*step)(void *), void *argument);
 UNIPOOL_API void unipool_adapter_set_waiter(unipool_waiter *waiter);
 
 /* A graph is being captured, and any live block may be its input. Each keeps to its own stream once
- * it is freed, until a shortage or a trim. */
+ * it is freed, until an out-of-memory request or a trim. */
 UNIPOOL_API void unipool_adapter_note_capture(int device);
 
-/* The owner is about to destroy this stream. If its work has finished, its blocks need no fence to
+/* The owner is about to destroy this stream. If its work has finished, its blocks need no marker to
  * serve the next stream that gets the handle. */
 UNIPOOL_API void unipool_adapter_leave_stream(unipool_stream stream, unipool_owner owner);
 
 /* When a freed block of the host pool may be used again, besides after its recorded streams. */
 typedef enum unipool_host_reuse {
   UNIPOOL_REUSE_AFTER_STREAMS, /* every use is recorded */
-  UNIPOOL_REUSE_IN_SIZE_CLASS, /* by its owner, for the same power of two; else after a fence */
-  UNIPOOL_REUSE_AFTER_FENCE,
+  UNIPOOL_REUSE_IN_SIZE_CLASS, /* by its owner, for the same power of two; else after a marker */
+  UNIPOOL_REUSE_AFTER_MARKER,
   UNIPOOL_REUSE_NEVER /* it stands in for a device's memory */
 } unipool_host_reuse;
 
@@ -185,10 +188,10 @@ UNIPOOL_API bool unipool_adapter_host_survives_reset(void);
 /* As unipool_trim(UNIPOOL_ALL_DEVICES), but pinned memory stays. */
 UNIPOOL_API unipool_status unipool_adapter_trim_devices(void);
 
-/* A stretch of one of the chunks that the core has taken from the driver. */
+/* A stretch of one of the segments that the core has taken from the driver. */
 typedef struct unipool_extent {
-  void *chunk;
-  size_t chunk_size;
+  void *segment;
+  size_t segment_size;
   size_t size;
   bool idle; /* or else some block has it, which may have been freed */
   bool live;
@@ -197,7 +200,7 @@ typedef struct unipool_extent {
   unipool_block_info block; /* its size and stream only for a live one */
 } unipool_extent;
 
-/* Visits every chunk's extents in order. `visit` runs under a lock, and must not call unipool. */
+/* Visits every segment's extents in order. `visit` runs under a lock, and must not call unipool. */
 UNIPOOL_API void unipool_adapter_visit(void (*visit)(const unipool_extent *, void *),
                                        void *argument);
 
@@ -215,7 +218,7 @@ UNIPOOL_API void unipool_adapter_on_shortage(void (*reclaim)(void));
 
 /* For a callback that must know what it interrupts: the name of the owner whose request this thread
  * is serving. NULL outside a request, and in one for plain memory. */
-UNIPOOL_API const char *unipool_adapter_asker(void);
+UNIPOOL_API const char *unipool_adapter_requester(void);
 
 /* The `wait` option from now, but no more than `longest`, in nanoseconds of CLOCK_MONOTONIC. */
 UNIPOOL_API uint64_t unipool_adapter_deadline(uint64_t longest);
@@ -226,7 +229,7 @@ UNIPOOL_API unipool_status unipool_adapter_start(int device);
 UNIPOOL_API unipool_status unipool_adapter_restore_policy(int device);
 
 /* Names a library that takes from the pool directly, for messages and traces. */
-UNIPOOL_API void unipool_adapter_name_outsider(const char *name);
+UNIPOOL_API void unipool_adapter_name_unrouted(const char *name);
 
 /* Reads the variables and opens the trace. Does not start CUDA. */
 UNIPOOL_API unipool_status unipool_adapter_load_options(void);

@@ -133,10 +133,10 @@ TEST_F(Adapters, PlainMemoryThatWasFreedUnseenIsForgottenWhenItsAddressReturns) 
 TEST_F(Adapters, AnAddressInsideABlockLeadsToIt) {
   alloc(kKiB, a);
   char *ptr = static_cast<char *>(alloc(4 * kKiB, a));
-  unipool_whereabouts found;
+  unipool_location found;
   ASSERT_TRUE(unipool_adapter_locate(ptr + 4 * kKiB - 1, &found));
   EXPECT_EQ(found.block.ptr, ptr);
-  EXPECT_EQ(found.chunk, ptr - kKiB);
+  EXPECT_EQ(found.segment, ptr - kKiB);
   release(ptr, a);
   EXPECT_FALSE(unipool_adapter_locate(ptr + 1, &found));
 }

@@ -1,5 +1,5 @@
-// Lent blocks. The stand-in aborts on a write that is not ordered after a borrower's read, and on
-// any use of a destroyed stream.
+// Lent blocks. The fake driver aborts on a write that is not ordered after a borrower's read, and
+// on any use of a destroyed stream.
 #include "lib/features/interop/borrow.h"
 
 #include <set>

@@ -174,7 +174,7 @@ TEST_F(Cache, AStreamPerTaskDoesNotGrowThePool) {
 }
 
 TEST_F(Cache, AStreamsBlocksPassToTheNextOnlyIfItsWorkHasFinished) {
-  Gate no_fence(a);
+  Gate no_marker(a);
   void *last = nullptr;
   for (bool finished : {true, true, false, true}) {
     CUstream stream = new_stream();
@@ -194,7 +194,7 @@ TEST_F(Cache, AStreamsBlocksPassToTheNextOnlyIfItsWorkHasFinished) {
 
 TEST_F(Cache, ARecordOfABlocksOwnStreamDoesNotOutliveThatStream) {
   void *block = alloc(2 * kMiB, a);
-  for (int lane = 0; lane < 600; lane++) cycle(1, kKiB, new_stream());
+  for (int cache = 0; cache < 600; cache++) cycle(1, kKiB, new_stream());
   MUST(unipool_adapter_record(block, a, 0, UNIPOOL_STREAM_OUTLIVES_BLOCK));
   MUST(cuStreamDestroy_v2(a));
   drop(block);

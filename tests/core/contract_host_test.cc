@@ -1,4 +1,4 @@
-// The pool of pinned host memory, on the stand-in driver and on a real one.
+// The pool of pinned host memory, on the fake driver and on a real one.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -44,7 +44,7 @@ TEST_F(Host, TheCpuAndTheDeviceSeeTheSameBytes) {
 
 TEST_F(Host, SizesAreNotRoundedToPowersOfTwo) {
   for (auto reuse :
-       {UNIPOOL_REUSE_AFTER_STREAMS, UNIPOOL_REUSE_IN_SIZE_CLASS, UNIPOOL_REUSE_AFTER_FENCE}) {
+       {UNIPOOL_REUSE_AFTER_STREAMS, UNIPOOL_REUSE_IN_SIZE_CLASS, UNIPOOL_REUSE_AFTER_MARKER}) {
     for (size_t size : {256 * kMiB + 1, 200 * kMiB}) give(pinned(size, reuse));
   }
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (256 + 32) * kMiB);
@@ -99,13 +99,13 @@ TEST_F(Host, AFinishedBlockIsUsedAgainWhileTheDeviceIsBusy) {
 TEST_F(Host, ABlockWithUnknownUsesStaysInItsSizeClassUntilAFence) {
   MUST(wrap_set_option("wait", "10ms"));
   void *in_class = pinned(64 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS);
-  void *fenced = pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE);
+  void *released = pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_MARKER);
   Gate gate(a);
   give(in_class);
-  give(fenced);
+  give(released);
   for (void *other : {pinned(64 * kMiB), pinned(30 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS),
-                      pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE)}) {
-    EXPECT_FALSE(overlap(other, in_class, 30 * kMiB) || overlap(other, fenced, 30 * kMiB));
+                      pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_MARKER)}) {
+    EXPECT_FALSE(overlap(other, in_class, 30 * kMiB) || overlap(other, released, 30 * kMiB));
   }
   EXPECT_EQ(pinned(63 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS), in_class);
 }

@@ -1,4 +1,4 @@
-// Sharing, recovery and policy. Runs on the stand-in and on a real GPU.
+// Sharing, recovery and policy. Runs on the fake driver and on a real GPU.
 #include <sys/wait.h>
 #include <unistd.h>
 

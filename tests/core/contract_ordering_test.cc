@@ -1,4 +1,4 @@
-// No memory is reused before its last use. Runs on the stand-in and on a real GPU.
+// No memory is reused before its last use. Runs on the fake driver and on a real GPU.
 #include <unipool/hooks.h>
 
 #include <vector>
@@ -12,7 +12,7 @@ using namespace support;
 // Each case runs with a small block and with a large one.
 class Ordering : public OnDevice, public testing::WithParamInterface<double> {
  protected:
-  // A lane's first free takes the slow path, which would leave the fast one untested.
+  // A stream cache's first free takes the slow path, which would leave the fast one untested.
   Ordering() {
     for (CUstream stream : {a, b}) release(alloc(size, stream), stream);
     MUST(cuCtxSynchronize());

@@ -6,7 +6,7 @@
 extern "C" {
 uint32_t unipool_adapter_add_site(uint32_t caller, const char *file, int line,
                                   const char *function);
-void unipool_adapter_set_marker(uint32_t (*marker)(const char *owner, bool with_site));
+void unipool_adapter_set_mark_provider(uint32_t (*marker)(const char *owner, bool with_site));
 }
 
 namespace {
@@ -40,7 +40,8 @@ void *alloc_tagged(const std::string &tag, size_t size) {
 thread_local uint32_t site_here;
 
 void *alloc_at(uint32_t site, size_t size) {
-  unipool_adapter_set_marker([](const char *, bool wanted) { return wanted ? site_here : 0; });
+  unipool_adapter_set_mark_provider(
+      [](const char *, bool wanted) { return wanted ? site_here : 0; });
   site_here = site;
   return alloc(size);
 }

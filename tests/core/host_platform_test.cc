@@ -1,4 +1,4 @@
-// The host pool on platforms that only the stand-in driver has.
+// The host pool on platforms that only the fake driver has.
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -57,13 +57,13 @@ TEST(HostPlatform, BesideASpillARequestThatFitsAnIdleChunkWaitsForNoFence) {
   use_device();
   pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
   void *idle = pinned(256 * kMiB);
-  give(pinned_with(64 * kMiB, UNIPOOL_REUSE_AFTER_FENCE));
+  give(pinned_with(64 * kMiB, UNIPOOL_REUSE_AFTER_MARKER));
   give(idle);
   Gate gate(new_stream());
   uint64_t polls = fake_cuda_calls("cuTexObjectCreate");
   EXPECT_EQ(pinned(100 * kMiB), idle);
   EXPECT_LT(fake_cuda_calls("cuTexObjectCreate") - polls,
-            60U);  // a glance at the device takes a few
+            60U);  // a poll at the device takes a few
 }
 
 TEST(HostPlatform, SharingASmallChunkIsNoReasonToSplitALargeOne) {
@@ -180,7 +180,7 @@ TEST(HostPlatform, CopiesThatAreStillQueuedCostOneQueryEachAndAllCount) {
 
 TEST(HostPlatform, AForkedChildSharesPinnedMemoryUnlessItIsGivenACopy) {
   auto *word = static_cast<unsigned *>(pinned(2 * kMiB));
-  // A real driver maps it shared, and the stand-in does not.
+  // A real driver maps it shared, and the fake driver does not.
   ASSERT_EQ(
       mmap(word, 2 * kMiB, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
       word);

@@ -1,4 +1,4 @@
-// Processes that share one of the stand-in's cards. Each is forked before the driver starts.
+// Processes that share one of the fake driver's devices. Each is forked before the driver starts.
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -96,7 +96,7 @@ bool soon_fits(size_t size) {
   return eventually([size] { return fits(size); });
 }
 
-// Enough stays live that the free leaves the rest in the stream's cache, where it needs a fence.
+// Enough stays live that the free leaves the rest in the stream's cache, where it needs a marker.
 void *cache_most(CUstream stream) {
   void *kept = alloc(300 * kMiB, stream);
   put(kept, 7, stream);
@@ -268,7 +268,7 @@ struct Tally {
   std::atomic<uint64_t> gifts;
 };
 
-// Marks every granule of each block, since the stand-in zeroes one that is trimmed.
+// Marks every granule of each block, since the fake driver zeroes one that is trimmed.
 void churn(Tally &tally, unsigned seed) {
   struct Block {
     char *ptr;

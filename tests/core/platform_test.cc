@@ -1,4 +1,4 @@
-// Drivers, devices and kinds of memory that one real card cannot show.
+// Drivers, devices and kinds of memory that one real device cannot show.
 #include "tests/core/support.h"
 #include "tests/fake_driver/control.h"
 

@@ -39,7 +39,7 @@ TEST_F(AutomaticPool, IsExportableAndSilent) {
   EXPECT_EQ(current(), standard) << "a graph cannot allocate from an exportable pool";
   EXPECT_FALSE(unipool_adapter_has_unexportable());
   MUST(unipool_adapter_export(ptr + 100, &exported, &descriptor));
-  EXPECT_EQ(exported.chunk, address(ptr));
+  EXPECT_EQ(exported.segment, address(ptr));
 }
 
 TEST_F(AutomaticPool, FollowsALimitThatIsRaisedLater) {
@@ -57,7 +57,7 @@ TEST_F(AutomaticPool, IsTheDefaultOneWhereNoneCanBeExported) {
 }
 
 TEST_F(AutomaticPool, IsTheDefaultOneForANamedOutsider) {
-  unipool_adapter_name_outsider("solver");
+  unipool_adapter_name_unrouted("solver");
   EXPECT_EQ(ours(), standard);
 }
 

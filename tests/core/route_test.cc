@@ -3,7 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "lib/route/route.h"
+#include "lib/intercept/route.h"
 #include "tests/core/support.h"
 #include "tests/fake_driver/control.h"
 
@@ -83,10 +83,10 @@ TEST_F(Routed, PinnedMemoryServesAsADevices) {
 
 TEST_F(Routed, NoAddressIsOneThatTheDriverWouldFree) {
   for (size_t size : {size_t{1}, kMiB, 100 * kMiB}) {
-    unipool_whereabouts found;
+    unipool_location found;
     CUdeviceptr address = alloc_async(size, a);
     ASSERT_TRUE(unipool_adapter_locate(ptr_of(address + size - 1), &found));
-    EXPECT_GT(ptr_of(address), found.chunk);
+    EXPECT_GT(ptr_of(address), found.segment);
     EXPECT_EQ(address % 512, 0U);
   }
 }
@@ -131,7 +131,7 @@ TEST_F(Routed, AFreeOnAnotherStreamComesAfterThatStreamsWork) {
 
 TEST_F(Routed, NullIsTheThreadsOwnStreamInThePerThreadForms) {
   CUdeviceptr address = 0;
-  unipool_whereabouts found;
+  unipool_location found;
   MUST(from_driver<AllocAsync>("cuMemAllocAsync_ptsz")(&address, kKiB, nullptr));
   ASSERT_TRUE(unipool_adapter_locate(ptr_of(address), &found));
   EXPECT_EQ(found.block.stream, CU_STREAM_PER_THREAD);
@@ -142,7 +142,7 @@ TEST_F(Routed, AnAllocationInACaptureIsLeftToTheGraph) {
   begin_capture(a);
   uint64_t trips = fake_cuda_calls("cuMemAllocFromPoolAsync");
   CUdeviceptr address = 0;
-  cuMemAllocAsync(&address, kKiB, a);  // the stand-in makes no such node
+  cuMemAllocAsync(&address, kKiB, a);  // the fake driver makes no such node
   EXPECT_EQ(fake_cuda_calls("cuMemAllocFromPoolAsync"), trips + 1);
   EXPECT_EQ(address, 0U);
 }

@@ -1,4 +1,4 @@
-// Helpers that work the same on the stand-in driver and on a real one.
+// Helpers that work the same on the fake driver and on a real one.
 #ifndef UNIPOOL_TESTS_CORE_SUPPORT_H_
 #define UNIPOOL_TESTS_CORE_SUPPORT_H_
 

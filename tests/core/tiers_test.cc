@@ -1,4 +1,5 @@
-// Freed blocks keep to their own sort of request, even after a shortage has mixed them.
+// Freed blocks keep to their own sort of request, even after an out-of-memory request has mixed
+// them.
 #include "tests/core/support.h"
 #include "tests/fake_driver/control.h"
 

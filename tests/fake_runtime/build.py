@@ -52,7 +52,10 @@ def build(site):
         of_runtime,
         ROOT / "tests/fake_runtime/runtime.cc",
         LIBRARIES / "libcuda.so.1",
-        *(f"-isystem{path}" for path in [*site.glob("nvidia/*/include"), ROOT / "lib/torch"]),
+        *(
+            f"-isystem{path}"
+            for path in [*site.glob("nvidia/*/include"), ROOT / "lib/frameworks/torch"]
+        ),
     )
     # The driver is loaded before this library, so its functions come before these stubs.
     link(folder / "libstubs.so", imports - of_runtime)

@@ -1,4 +1,4 @@
-"""lib/torch under the real PyTorch wheels, on the fake runtime."""
+"""lib/frameworks/torch under the real PyTorch wheels, on the fake runtime."""
 
 import ctypes
 import subprocess

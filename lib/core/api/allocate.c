@@ -32,30 +32,30 @@ __attribute__((always_inline)) static inline void *try_alloc(const unipool_reque
   bool permanent = is_permanent(request);
   unsigned long long id = 0;
   if (!stream_key || (!permanent && identify(request->stream, &id))) return NULL;
-  uint64_t key = unipool_lane_key(stream_key, request->owner);
-  unipool_lane *lane = unipool_lanes_find(&pool->lanes, key);
-  if (!lane) return NULL;
+  uint64_t key = unipool_cache_key(stream_key, request->owner);
+  unipool_stream_cache *cache = unipool_caches_find(&pool->caches, key);
+  if (!cache) return NULL;
 
-  unipool_lane_lock(lane);
-  if (lane->key != key || !(permanent ? lane->permanent : lane->stream_id == id)) {
-    unipool_lane_unlock(lane);
+  unipool_cache_lock(cache);
+  if (cache->key != key || !(permanent ? cache->permanent : cache->stream_id == id)) {
+    unipool_cache_unlock(cache);
     return NULL;
   }
-  unipool_need need;
-  unipool_block *block = unipool_request_from_lane(pool, lane, &lane->shelf, request, &need);
+  unipool_lookup lookup;
+  unipool_block *block = unipool_request_from_cache(pool, cache, &cache->list, request, &lookup);
   return block ? unipool_block_publish(block) : NULL;
 }
 
-static unipool_status from_supply(unipool_pool_state *pool, unipool_lane *lane,
-                                  const unipool_request *request, unipool_need *need,
-                                  unipool_block **block) {
+static unipool_status from_slow_path(unipool_pool_state *pool, unipool_stream_cache *cache,
+                                     const unipool_request *request, unipool_lookup *lookup,
+                                     unipool_block **block) {
   bool from_driver;
   /* An exact size lets users' own checkers see an overrun when the cache is off. */
-  if (!pool->settings.cache_limit) need->size = request->size;
-  unipool_status status = unipool_supply(pool, lane, need, block, &from_driver);
+  if (!pool->settings.cache_limit) lookup->size = request->size;
+  unipool_status status = unipool_slow_path(pool, cache, lookup, block, &from_driver);
   if (status == UNIPOOL_OUT_OF_MEMORY && unipool_features.pinned.spill)
-    status = unipool_features.pinned.spill(pool, request, need, block);
-  if (!status) unipool_request_count_new(pool, lane, *block, request, from_driver);
+    status = unipool_features.pinned.spill(pool, request, lookup, block);
+  if (!status) unipool_request_count_new(pool, cache, *block, request, from_driver);
   return status;
 }
 
@@ -70,24 +70,24 @@ static bool make_allowed(const unipool_pool_state *pool, const unipool_request *
 static unipool_status obtain(unipool_pool_state *pool, const unipool_request *request,
                              const unipool_stream_view *view, unipool_block **block) {
   if (!make_allowed(pool, request)) return UNIPOOL_OUT_OF_MEMORY;
-  unipool_need need = {.size = unipool_round_up(request->size, UNIPOOL_ALIGNMENT)};
-  unipool_lane *lane = &pool->lanes.all[0];
+  unipool_lookup lookup = {.size = unipool_round_up(request->size, UNIPOOL_ALIGNMENT)};
+  unipool_stream_cache *cache = &pool->caches.all[0];
   if (!view || view->capturing == UNIPOOL_UNUSABLE)
-    return from_supply(pool, lane, request, &need, block);
+    return from_slow_path(pool, cache, request, &lookup, block);
 
-  uint64_t key = unipool_lane_key(view->key, request->owner);
+  uint64_t key = unipool_cache_key(view->key, request->owner);
   if (view->capturing == UNIPOOL_CAPTURING) {
     uint64_t capture;
     UNIPOOL_TRY(unipool_captures_follow(&pool->order.captures, view, &capture));
-    UNIPOOL_TRY(unipool_captures_shelf(&pool->order.captures, capture, view, key, &need));
-    return from_supply(pool, lane, request, &need, block);
+    UNIPOOL_TRY(unipool_captures_list(&pool->order.captures, capture, view, key, &lookup));
+    return from_slow_path(pool, cache, request, &lookup, block);
   }
 
   unsigned long long id = 0;
   UNIPOOL_TRY(unipool_driver_status(identify(view->stream, &id), "examining the stream"));
-  lane = unipool_lanes_bind(&pool->lanes, key, id, is_permanent(request));
-  *block = unipool_request_from_lane(pool, lane, &lane->shelf, request, &need);
-  return *block ? UNIPOOL_OK : from_supply(pool, lane, request, &need, block);
+  cache = unipool_caches_bind(&pool->caches, key, id, is_permanent(request));
+  *block = unipool_request_from_cache(pool, cache, &cache->list, request, &lookup);
+  return *block ? UNIPOOL_OK : from_slow_path(pool, cache, request, &lookup, block);
 }
 
 __attribute__((noinline)) static unipool_status allocate(void **ptr,
@@ -105,13 +105,13 @@ __attribute__((noinline)) static unipool_status allocate(void **ptr,
   unipool_scope scope;
   unipool_block *block;
   UNIPOOL_TRY(unipool_pool_enter(pool, &scope));
-  const char *interrupted = unipool_asker;
-  unipool_asker = unipool_owner_name(request->owner);
+  const char *interrupted = unipool_requester;
+  unipool_requester = unipool_owner_name(request->owner);
   unipool_status status = obtain(pool, request, view, &block);
-  unipool_asker = interrupted;
+  unipool_requester = interrupted;
   if (status == UNIPOOL_OUT_OF_MEMORY) unipool_request_fail(pool, request);
   if (!status) {
-    unipool_poison(&pool->backing, block, view);
+    unipool_poison(&pool->memory, block, view);
     unipool_request_report(pool, block);
     *ptr = unipool_block_publish(block);
   }

@@ -8,63 +8,64 @@
 /* Stands for the block's own stream, where a free names none. */
 #define OWN_STREAM_KEY UINT64_MAX
 
-__attribute__((noinline)) static void shelve(unipool_pool_state *pool, unipool_block *block) {
+__attribute__((noinline)) static void put_on_list(unipool_pool_state *pool, unipool_block *block) {
   unipool_table_remove(block);
   unipool_heap_put(&pool->heap, block);
 }
 
 /* Frees a block that only its own stream has used, if nothing else is to be done about it. */
 static inline bool try_keep(unipool_pool_state *pool, unipool_block *block, uint64_t stream_key) {
-  if (!stream_key || block->other_streams || block->needs_fence ||
+  if (!stream_key || block->other_streams || block->needs_marker ||
       UNIPOOL_PEEK(pool->settings.watched))
     return false;
   bool has_bin = block->bin < UNIPOOL_BINS;
   if (!has_bin && unipool_is_over_bound(pool, unipool_heap_released_by(block))) return false;
-  unipool_lane *lane = block->lane;
-  unipool_lane_lock(lane);
-  bool kept = (stream_key == OWN_STREAM_KEY || unipool_lane_is_on(block, stream_key)) &&
-              (has_bin ? unipool_bin_put(lane, block) : block->epoch == lane->epoch);
+  unipool_stream_cache *cache = block->cache;
+  unipool_cache_lock(cache);
+  bool kept = (stream_key == OWN_STREAM_KEY || unipool_cache_is_on(block, stream_key)) &&
+              (has_bin ? unipool_bin_put(cache, block) : block->epoch == cache->epoch);
   if (kept) {
     unipool_count_remove(block);
     unipool_block_mark_free(block);
   }
-  unipool_lane_unlock(lane);
-  if (kept && !has_bin) shelve(pool, block);
+  unipool_cache_unlock(cache);
+  if (kept && !has_bin) put_on_list(pool, block);
   return kept;
 }
 
 /* Returns whether the block is now in a bin. The bins get room for a few more, after which the next
  * free comes this way again, to look at the cache's bound. */
 static bool uncount(unipool_pool_state *pool, unipool_block *block, bool may_bin) {
-  unipool_lane *lane = block->lane;
+  unipool_stream_cache *cache = block->cache;
   uint64_t step = unipool_min(UNIPOOL_BIN_STEP, pool->settings.cache_limit);
-  unipool_lane_lock(lane);
+  unipool_cache_lock(cache);
   unipool_count_remove(block);
   unipool_block_mark_free(block);
-  if (may_bin) lane->bin_limit = UNIPOOL_PEEK(lane->binned) + step;
-  bool binned = may_bin && unipool_bin_put(lane, block);
-  unipool_lane_unlock(lane);
+  if (may_bin) cache->bin_limit = UNIPOOL_PEEK(cache->binned) + step;
+  bool binned = may_bin && unipool_bin_put(cache, block);
+  unipool_cache_unlock(cache);
   return binned;
 }
 
-/* No stream has said which context uses this block, and a fence covers only those that it knows. */
+/* No stream has said which context uses this block, and a marker covers only those that it knows.
+ */
 static void note_current_context(const unipool_pool_state *pool) {
   unipool_stream_view view;
   unipool_stream_examine(&view, pool->device, NULL);
 }
 
-/* It cannot fail: where the driver cannot be called, the block waits for a fence. */
+/* It cannot fail: where the driver cannot be called, the block waits for a marker. */
 static void release(unipool_pool_state *pool, unipool_block *block, unipool_stream named) {
   unipool_trace_free(block, named);
   if (!block->home) note_current_context(pool);
-  const unipool_lane *lane = block->lane;
-  bool single = block->chunk->tier == UNIPOOL_SINGLE && !block->used_by_graph;
+  const unipool_stream_cache *cache = block->cache;
+  bool single = block->segment->kind == UNIPOOL_SINGLE && !block->used_by_graph;
   unipool_ordering ordering = unipool_order_decide(block);
   if (!uncount(pool, block, ordering == UNIPOOL_AFTER_SAME_STREAM && block->bin < UNIPOOL_BINS)) {
     unipool_table_remove(block);
     switch (ordering) {
       case UNIPOOL_AFTER_SAME_STREAM:
-      case UNIPOOL_AFTER_FENCE:
+      case UNIPOOL_AFTER_MARKER:
         unipool_heap_put(&pool->heap, block);
         break;
       case UNIPOOL_AFTER_OTHER_STREAMS:
@@ -75,7 +76,7 @@ static void release(unipool_pool_state *pool, unipool_block *block, unipool_stre
         break;
     }
   }
-  if (single || unipool_is_over_bound(pool, UNIPOOL_PEEK(lane->binned)))
+  if (single || unipool_is_over_bound(pool, UNIPOOL_PEEK(cache->binned)))
     unipool_release_over_bound(pool, false);
 }
 
@@ -85,7 +86,7 @@ static unipool_status note_freeing_stream(unipool_pool_state *pool, unipool_bloc
   CUresult result = unipool_cuda.context_current(&current);
   /* This is a stream's callback, or the driver has shut down. */
   if (result == CUDA_ERROR_NOT_PERMITTED || result == CUDA_ERROR_DEINITIALIZED) {
-    block->needs_fence = true;
+    block->needs_marker = true;
     pool->order.devices |= unipool_devices_in_use();
     return UNIPOOL_OK;
   }
@@ -96,7 +97,7 @@ static unipool_status note_freeing_stream(unipool_pool_state *pool, unipool_bloc
   UNIPOOL_TRY(unipool_device_start(&device, ordinal));
   UNIPOOL_TRY(unipool_stream_examine(&view, device, stream));
   UNIPOOL_TRY(unipool_order_note_use(&pool->order, block, &view, true));
-  if (!block->needs_fence && !block->other_streams) unipool_poison(&pool->backing, block, &view);
+  if (!block->needs_marker && !block->other_streams) unipool_poison(&pool->memory, block, &view);
   return UNIPOOL_OK;
 }
 

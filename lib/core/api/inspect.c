@@ -29,11 +29,11 @@ unipool_block *unipool_claim_around(const void *address) {
   return start ? unipool_table_claim(start) : block;
 }
 
-bool unipool_adapter_locate(const void *address, unipool_whereabouts *found) {
+bool unipool_adapter_locate(const void *address, unipool_location *found) {
   unipool_block *block = unipool_claim_around(address);
   if (!block) return false;
-  *found = (unipool_whereabouts){unipool_block_describe(block), UNIPOOL_PEEK(block->owner),
-                                 (void *)block->chunk->address, block->chunk->size};
+  *found = (unipool_location){unipool_block_describe(block), UNIPOOL_PEEK(block->owner),
+                              (void *)block->segment->address, block->segment->size};
   unipool_block_publish(block);
   return true;
 }
@@ -46,12 +46,12 @@ typedef struct visitor {
 static void show(const unipool_block *block, void *argument) {
   const visitor *to = argument;
   unipool_extent extent = {
-      .chunk = (void *)block->chunk->address,
-      .chunk_size = block->chunk->size,
+      .segment = (void *)block->segment->address,
+      .segment_size = block->segment->size,
       .size = block->size,
-      .idle = block->shelf != NULL,
+      .idle = block->list != NULL,
       .live = unipool_block_is_live(block),
-      .plain = block->chunk->source == &unipool_counted_source,
+      .plain = block->segment->source == &unipool_counted_source,
       .owner = UNIPOOL_PEEK(block->owner),
       .block = unipool_block_describe(block),
   };

@@ -23,7 +23,7 @@ static unipool_status try_within_limit(unipool_pool_state *pool, unipool_effort 
   attempt *now = argument;
   if (!unipool_growth_set_aside(pool, now->size, effort)) return UNIPOOL_OUT_OF_MEMORY;
   unipool_status status = now->take(&now->ptr, now->size, now->argument);
-  if (status || !now->ptr) pool->backing.plain -= now->size;
+  if (status || !now->ptr) pool->memory.plain -= now->size;
   return status;
 }
 
@@ -31,16 +31,16 @@ static unipool_status add_record(unipool_pool_state *pool, void *ptr, size_t siz
                                  unipool_block **block) {
   unipool_scope scope;
   if (!unipool_pool_enter(pool, &scope)) {
-    unipool_backing_note_peaks(&pool->backing);
+    unipool_memory_note_peaks(&pool->memory);
     unipool_scope_leave(&scope);
   }
-  unipool_chunk chunk = {.address = (uintptr_t)ptr,
-                         .size = size,
-                         .source = &unipool_counted_source,
-                         .tier = UNIPOOL_SINGLE};
-  *block = unipool_heap_grow(&pool->heap, &chunk, &(unipool_need){.size = size}, false);
+  unipool_segment segment = {.address = (uintptr_t)ptr,
+                             .size = size,
+                             .source = &unipool_counted_source,
+                             .kind = UNIPOOL_SINGLE};
+  *block = unipool_heap_grow(&pool->heap, &segment, &(unipool_lookup){.size = size}, false);
   if (*block) return UNIPOOL_OK;
-  pool->backing.plain -= size;
+  pool->memory.plain -= size;
   return unipool_fail_host_memory();
 }
 
@@ -93,21 +93,21 @@ static unipool_block *claim(const void *ptr) {
 
 static void forget_plain(unipool_block *block) {
   unipool_trace_free(block, UNIPOOL_NO_STREAM);
-  unipool_lane_lock(block->lane);
+  unipool_cache_lock(block->cache);
   unipool_count_remove(block);
-  unipool_lane_unlock(block->lane);
+  unipool_cache_unlock(block->cache);
   unipool_pool_state *pool = unipool_pool_started(block->device);
-  pool->backing.plain -= block->size;
+  pool->memory.plain -= block->size;
   unipool_block_mark_free(block);
-  unipool_heap_forget_chunk(&pool->heap, block);
+  unipool_heap_forget_segment(&pool->heap, block);
 }
 
 static void list_plain(unipool_pool_state *pool, unipool_block *block,
                        const unipool_request *request) {
-  block->lane = &pool->lanes.all[0];
-  unipool_lane_lock(block->lane);
-  UNIPOOL_BUMP(block->lane->misses, 1);
-  unipool_request_count(pool, block->lane, block, request);
+  block->cache = &pool->caches.all[0];
+  unipool_cache_lock(block->cache);
+  UNIPOOL_BUMP(block->cache->misses, 1);
+  unipool_request_count(pool, block->cache, block, request);
   unipool_block_publish(block);
   unipool_block_info info = unipool_block_describe(block);
   unipool_block *stale = add_to_tree(block);
@@ -138,7 +138,7 @@ unipool_status unipool_adapter_count_plain(void *ptr, const unipool_request *req
   unipool_pool_state *pool;
   unipool_block *block;
   UNIPOOL_TRY(unipool_start(&pool, request->device));
-  pool->backing.plain += request->size;
+  pool->memory.plain += request->size;
   UNIPOOL_TRY(add_record(pool, ptr, request->size, &block));
   list_plain(pool, block, request);
   return UNIPOOL_OK;

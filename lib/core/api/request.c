@@ -4,34 +4,35 @@
 #include "lib/core/policy/stats.h"
 #include "lib/core/support/options.h"
 
-void unipool_request_count_new(unipool_pool_state *pool, unipool_lane *lane, unipool_block *block,
-                               const unipool_request *request, bool from_driver) {
+void unipool_request_count_new(unipool_pool_state *pool, unipool_stream_cache *cache,
+                               unipool_block *block, const unipool_request *request,
+                               bool from_driver) {
   size_t rounded;
   int bin = unipool_bin_of(request->size, &rounded);
   block->bin = (uint8_t)(block->size == rounded ? bin : UNIPOOL_BINS);
-  block->lane = lane;
+  block->cache = cache;
   unipool_table_add(block);
-  unipool_lane_lock(lane);
-  UNIPOOL_BUMP(*(from_driver ? &lane->misses : &lane->hits), 1);
-  unipool_request_count(pool, lane, block, request);
+  unipool_cache_lock(cache);
+  UNIPOOL_BUMP(*(from_driver ? &cache->misses : &cache->hits), 1);
+  unipool_request_count(pool, cache, block, request);
 }
 
-/* Fenced memory is taken here only when none of the lane's own may be on its way back. */
-unipool_block *unipool_request_from_shelf(unipool_pool_state *pool, unipool_lane *lane,
-                                          const unipool_request *request,
-                                          const unipool_need *need) {
+/* Released memory is taken here only when none of the stream cache's own may be on its way back. */
+unipool_block *unipool_request_from_list(unipool_pool_state *pool, unipool_stream_cache *cache,
+                                         const unipool_request *request,
+                                         const unipool_lookup *lookup) {
   bool all_back = !UNIPOOL_PEEK(pool->order.pending.bytes);
-  if (!all_back && need->home == &pool->heap.fenced) return NULL;
-  bool fenced_too = need->size > UNIPOOL_LARGEST_SMALL && all_back;
-  unipool_block *block =
-      unipool_heap_take(&pool->heap, need, fenced_too ? UNIPOOL_FENCED_TOO : UNIPOOL_OWN_SHELF);
-  if (block) unipool_request_count_new(pool, lane, block, request, false);
+  if (!all_back && lookup->home == &pool->heap.released) return NULL;
+  bool released_too = lookup->size > UNIPOOL_LARGEST_SMALL && all_back;
+  unipool_block *block = unipool_heap_take(&pool->heap, lookup,
+                                           released_too ? UNIPOOL_RELEASED_TOO : UNIPOOL_OWN_LIST);
+  if (block) unipool_request_count_new(pool, cache, block, request, false);
   return block;
 }
 
 void unipool_request_report(unipool_pool_state *pool, const unipool_block *block) {
   if (!unipool_trace_is_on()) return;
-  /* An outsider may have just freed as much, and must not seem to hold it still. */
+  /* An unrouted library may have just freed as much, and must not seem to hold it still. */
   if (block->size > UNIPOOL_LARGEST_SMALL) unipool_features.profiler.sample(pool);
   unipool_features.profiler.event("allocate", unipool_block_describe(block),
                                   UNIPOOL_PEEK(block->owner));
@@ -49,11 +50,11 @@ void unipool_request_mark(unipool_block *block) {
 }
 
 void unipool_request_fail(unipool_pool_state *pool, const unipool_request *request) {
-  pool->shortages.failures++;
-  if (pool->backing.on_the_host) {
+  pool->oom.failures++;
+  if (pool->memory.on_the_host) {
     unipool_features.pinned.explain(pool, request->size);
   } else {
-    unipool_stats_explain_shortage(pool, request);
+    unipool_stats_explain_oom(pool, request);
   }
   if (unipool_features.profiler.explain) unipool_features.profiler.explain(pool);
   if (!unipool_trace_is_on()) return;
@@ -67,15 +68,15 @@ void unipool_request_fail(unipool_pool_state *pool, const unipool_request *reque
 
 enum { POISON = 0xFF /* NaN in every floating-point type */ };
 
-void unipool_poison(const unipool_backing *backing, const unipool_block *block,
+void unipool_poison(const unipool_memory *memory, const unipool_block *block,
                     const unipool_stream_view *view) {
-  if (!unipool_option_value(UNIPOOL_OPTION_POISON) || backing->on_the_host ||
-      block->chunk->source->spills)
+  if (!unipool_option_value(UNIPOOL_OPTION_POISON) || memory->on_the_host ||
+      block->segment->source->spills)
     return;
   unipool_scope scope;
-  if (unipool_scope_enter(&scope, view ? view->context->handle : backing->device->primary.handle))
+  if (unipool_scope_enter(&scope, view ? view->context->handle : memory->device->primary.handle))
     return;
-  unipool_stream stream = view ? view->stream : backing->device->own_stream;
+  unipool_stream stream = view ? view->stream : memory->device->own_stream;
   unipool_capturing capturing;
   if (!unipool_stream_capturing(stream, &capturing) && !capturing &&
       !unipool_cuda.fill(unipool_block_address(block), POISON, block->size, stream) && !view) {

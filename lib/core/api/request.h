@@ -15,12 +15,12 @@ static inline bool unipool_request_allowed(const unipool_pool_state *pool,
 
 __attribute__((cold)) void unipool_request_mark(unipool_block *block);
 
-/* Enters with the lane locked, and leaves with it unlocked. */
-static inline void unipool_request_count(unipool_pool_state *pool, unipool_lane *lane,
+/* Enters with the stream cache locked, and leaves with it unlocked. */
+static inline void unipool_request_count(unipool_pool_state *pool, unipool_stream_cache *cache,
                                          unipool_block *block, const unipool_request *request) {
-  bool unsettled = unipool_count_add(lane, request->owner, request->size);
-  unipool_lane_unlock(lane);
-  if (unsettled) unipool_counters_settle(&pool->counters, lane, request->owner);
+  bool unsettled = unipool_count_add(cache, request->owner, request->size);
+  unipool_cache_unlock(cache);
+  if (unsettled) unipool_counters_settle(&pool->counters, cache, request->owner);
   UNIPOOL_POKE(block->requested, request->size);
   UNIPOOL_POKE(block->owner, (uint8_t)request->owner);
   UNIPOOL_POKE(block->stream, request->stream);
@@ -29,29 +29,32 @@ static inline void unipool_request_count(unipool_pool_state *pool, unipool_lane 
     unipool_request_mark(block);
 }
 
-/* Lists and counts a block that has come off a shelf. */
-void unipool_request_count_new(unipool_pool_state *pool, unipool_lane *lane, unipool_block *block,
-                               const unipool_request *request, bool from_driver);
+/* Lists and counts a block that has come off a free list. */
+void unipool_request_count_new(unipool_pool_state *pool, unipool_stream_cache *cache,
+                               unipool_block *block, const unipool_request *request,
+                               bool from_driver);
 
-unipool_block *unipool_request_from_shelf(unipool_pool_state *pool, unipool_lane *lane,
-                                          const unipool_request *request, const unipool_need *need);
+unipool_block *unipool_request_from_list(unipool_pool_state *pool, unipool_stream_cache *cache,
+                                         const unipool_request *request,
+                                         const unipool_lookup *lookup);
 
-/* Enters with the lane locked, and leaves with it unlocked. On a miss, `need` is filled in. */
-__attribute__((always_inline)) static inline unipool_block *unipool_request_from_lane(
-    unipool_pool_state *pool, unipool_lane *lane, unipool_shelf *home,
-    const unipool_request *request, unipool_need *need) {
+/* Enters with the stream cache locked, and leaves with it unlocked. On a miss, `lookup` is filled
+ * in. */
+__attribute__((always_inline)) static inline unipool_block *unipool_request_from_cache(
+    unipool_pool_state *pool, unipool_stream_cache *cache, unipool_free_list *home,
+    const unipool_request *request, unipool_lookup *lookup) {
   size_t rounded;
   int bin = unipool_bin_of(request->size, &rounded);
-  lane->active = true;
-  unipool_block *block = bin < UNIPOOL_BINS ? unipool_bin_take(lane, bin, rounded) : NULL;
+  cache->active = true;
+  unipool_block *block = bin < UNIPOOL_BINS ? unipool_bin_take(cache, bin, rounded) : NULL;
   if (__builtin_expect(block != NULL, 1)) {
-    UNIPOOL_BUMP(lane->hits, 1);
-    unipool_request_count(pool, lane, block, request);
+    UNIPOOL_BUMP(cache->hits, 1);
+    unipool_request_count(pool, cache, block, request);
     return block;
   }
-  *need = (unipool_need){rounded, home, lane->epoch};
-  unipool_lane_unlock(lane);
-  return unipool_request_from_shelf(pool, lane, request, need);
+  *lookup = (unipool_lookup){rounded, home, cache->epoch};
+  unipool_cache_unlock(cache);
+  return unipool_request_from_list(pool, cache, request, lookup);
 }
 
 /* Traces a success. Needs a scope. */
@@ -60,12 +63,12 @@ void unipool_request_report(unipool_pool_state *pool, const unipool_block *block
 /* `named` is the stream of the free, or UNIPOOL_NO_STREAM. */
 void unipool_trace_free(const unipool_block *block, unipool_stream named);
 
-/* Counts and traces a shortage, and sets the thread's message. Needs a scope. */
+/* Counts and traces an out-of-memory request, and sets the thread's message. Needs a scope. */
 void unipool_request_fail(unipool_pool_state *pool, const unipool_request *request);
 
 /* With the `poison` option, overwrites the block in the order of the stream, or with NULL before it
  * returns. */
-void unipool_poison(const unipool_backing *backing, const unipool_block *block,
+void unipool_poison(const unipool_memory *memory, const unipool_block *block,
                     const unipool_stream_view *view);
 
 #endif /* UNIPOOL_CORE_API_REQUEST_H_ */

@@ -25,39 +25,41 @@ unipool_status unipool_adapter_load_options(void) {
 }
 
 unipool_status unipool_apply_options(unipool_pool_state *pool) {
-  if (pool->backing.on_the_host) return unipool_features.pinned.apply_options(pool);
+  if (pool->memory.on_the_host) return unipool_features.pinned.apply_options(pool);
   UNIPOOL_TRY(unipool_settings_apply(pool));
   if (unipool_features.neighbours.apply_options) unipool_features.neighbours.apply_options(pool);
   return unipool_monitor_start();
 }
 
-static bool make_room(const unipool_pool_state *pool, int ordinal, unipool_plea *plea) {
+static bool make_room(const unipool_pool_state *pool, int ordinal,
+                      unipool_neighbour_request *request) {
   return unipool_features.neighbours.make_room &&
-         unipool_features.neighbours.make_room(pool, ordinal, plea);
+         unipool_features.neighbours.make_room(pool, ordinal, request);
 }
 
-static unipool_status start_device(unipool_device **device, int ordinal, unipool_plea *plea) {
+static unipool_status start_device(unipool_device **device, int ordinal,
+                                   unipool_neighbour_request *request) {
   unipool_status status = unipool_device_start(device, ordinal);
-  bool again = status == UNIPOOL_OUT_OF_MEMORY && make_room(NULL, ordinal, plea);
+  bool again = status == UNIPOOL_OUT_OF_MEMORY && make_room(NULL, ordinal, request);
   return again ? unipool_device_start(device, ordinal) : status;
 }
 
 static unipool_status start(int ordinal) {
   unipool_device *device;
   UNIPOOL_TRY(unipool_adapter_load_options());
-  unipool_plea plea = {0};
-  UNIPOOL_TRY(start_device(&device, ordinal, &plea));
+  unipool_neighbour_request request = {0};
+  UNIPOOL_TRY(start_device(&device, ordinal, &request));
   if (!starting[ordinal]) starting[ordinal] = unipool_pool_new(device, ordinal);
   unipool_pool_state *pool = starting[ordinal];
   if (!pool) return unipool_fail_host_memory();
 
   unipool_scope scope;
   UNIPOOL_TRY(unipool_pool_enter(pool, &scope));
-  unipool_status status = unipool_backing_open(&pool->backing, device);
+  unipool_status status = unipool_memory_open(&pool->memory, device);
   if (!status) status = unipool_apply_options(pool);
   if (!status) {
-    make_room(pool, ordinal, &plea);
-    unipool_backing_test_confinement(&pool->backing);
+    make_room(pool, ordinal, &request);
+    unipool_memory_test_confinement(&pool->memory);
     unipool_marker_test(device);
   }
   if (!status) status = unipool_settings_reserve(pool);
@@ -103,7 +105,7 @@ unipool_status unipool_get_pool(unipool_pool *handle, int ordinal) {
   unipool_pool_state *pool;
   UNIPOOL_TRY(unipool_start(&pool, ordinal));
   unipool_peers_open_all();
-  *handle = pool->backing.pool;
+  *handle = pool->memory.pool;
   if (*handle) return UNIPOOL_OK;
   return unipool_fail(UNIPOOL_UNSUPPORTED, "device %d is served without a memory pool", ordinal);
 }

@@ -24,7 +24,7 @@ unipool_status unipool_get_stats(unipool_stats *out, int ordinal) {
   UNIPOOL_TRY(unipool_start_and_enter(&pool, ordinal, &scope));
   size_t free_bytes = 0;
   size_t total = 0;
-  bool on_the_host = pool->backing.on_the_host;
+  bool on_the_host = pool->memory.on_the_host;
   CUresult result = on_the_host ? CUDA_SUCCESS : unipool_cuda.memory_info(&free_bytes, &total);
   unipool_collect(pool, false);
   unipool_stats stats = unipool_stats_gather(pool);
@@ -52,7 +52,7 @@ unipool_status unipool_reset_peaks(int ordinal) {
   unipool_scope scope;
   UNIPOOL_TRY(unipool_start_and_enter(&pool, ordinal, &scope));
   unipool_counters_reset_peaks(&pool->counters);
-  unipool_status status = unipool_backing_reset_peaks(&pool->backing);
+  unipool_status status = unipool_memory_reset_peaks(&pool->memory);
   unipool_scope_leave(&scope);
   return status;
 }
@@ -63,7 +63,7 @@ uint64_t unipool_adapter_idle_bytes(int ordinal) {
   if (!pool || unipool_forked) return 0;
   uint64_t idle = unipool_pool_idle(pool) + pool->order.pending.bytes;
   if (unipool_scope_enter(&scope, pool->device->primary.handle)) return idle;
-  unipool_totals totals = unipool_backing_totals(&pool->backing);
+  unipool_totals totals = unipool_memory_totals(&pool->memory);
   unipool_scope_leave(&scope);
   return idle + totals.reserved - totals.used;
 }

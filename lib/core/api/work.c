@@ -33,14 +33,14 @@ static bool has_finished(unipool_device *device, unipool_stream stream, unsigned
 
 void unipool_adapter_leave_stream(unipool_stream stream, unipool_owner owner) {
   if (unipool_forked || unipool_stream_is_default(stream)) return;
-  uint64_t key = unipool_lane_key((uintptr_t)stream, owner);
+  uint64_t key = unipool_cache_key((uintptr_t)stream, owner);
   for (uint64_t left = unipool_devices_in_use(); left; left &= left - 1) {
     unipool_pool_state *pool = unipool_pool_started(__builtin_ctzll(left));
-    unipool_lane *lane = pool ? unipool_lanes_find(&pool->lanes, key) : NULL;
-    if (!lane || !unipool_cuda.stream_id) continue;
+    unipool_stream_cache *cache = pool ? unipool_caches_find(&pool->caches, key) : NULL;
+    if (!cache || !unipool_cuda.stream_id) continue;
     unsigned long long id = 0;
     bool finished = has_finished(pool->device, stream, &id);
-    unipool_lane_end_stream(lane, key, id, finished);
+    unipool_cache_end_stream(cache, key, id, finished);
   }
 }
 

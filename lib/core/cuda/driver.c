@@ -58,7 +58,7 @@ static unipool_status load_calls(void) {
                           *version / 1000, *version % 1000 / 10);
     }
   }
-  /* Only this one tells the parts of a divided card apart. */
+  /* Only this one tells the parts of a divided device apart. */
   void *newer = dlsym(library, "cuDeviceGetUuid_v2");
   if (newer) memcpy((void *)&unipool_cuda.device_uuid, (void *)&newer, sizeof newer);
   return UNIPOOL_OK;

@@ -9,7 +9,7 @@
 enum { HIGHEST_NUMBER = 1 << 21 };
 
 /* A number comes back from an idle device two markers later. */
-enum { MARKERS_IN_A_GLANCE = 3 };
+enum { MARKERS_IN_A_POLL = 3 };
 
 _Atomic uint64_t unipool_latest_stamp;
 
@@ -87,12 +87,12 @@ static CUresult mark(unipool_context *context) {
   return result;
 }
 
-static CUresult glance(unipool_context *context) {
+static CUresult poll(unipool_context *context) {
   uint64_t stamp = unipool_stamp();
-  uint64_t deadline = unipool_now() + UNIPOOL_GLANCE;
+  uint64_t deadline = unipool_now() + UNIPOOL_POLL;
   CUresult result = CUDA_SUCCESS;
   for (int count = 0; seen_to_hold && !result && context->markers.passed <= stamp; count++) {
-    if (count >= MARKERS_IN_A_GLANCE && unipool_now() > deadline) break;
+    if (count >= MARKERS_IN_A_POLL && unipool_now() > deadline) break;
     result = mark(context);
   }
   return result;
@@ -102,7 +102,7 @@ static CUresult glance(unipool_context *context) {
 static CUresult free_a_token(void) {
   CUdeviceptr token = 0;
   if (!unipool_cuda.plain_alloc(&token, UNIPOOL_ALIGNMENT)) return unipool_cuda.plain_free(token);
-  void *on_host = NULL; /* the card is full */
+  void *on_host = NULL; /* the device is full */
   CUresult result = unipool_cuda.host_alloc(&on_host, UNIPOOL_ALIGNMENT, CU_MEMHOSTALLOC_DEVICEMAP);
   return result ? result : unipool_cuda.host_free(on_host);
 }
@@ -158,15 +158,15 @@ uint64_t unipool_marker_set(uint64_t devices) {
   return passed;
 }
 
-uint64_t unipool_marker_glance(uint64_t devices) {
+uint64_t unipool_marker_poll(uint64_t devices) {
   uint64_t passed;
-  in_each_context(devices, glance, &passed);
+  in_each_context(devices, poll, &passed);
   return passed;
 }
 
-CUresult unipool_marker_poll(uint64_t devices, uint64_t waited, uint64_t *passed) {
+CUresult unipool_marker_await(uint64_t devices, uint64_t waited, uint64_t *passed) {
   bool usable = seen_to_hold && (seen_to_pass || waited < UNIPOOL_SECOND);
-  if (usable && !in_each_context(devices, waited ? mark : glance, passed)) return CUDA_SUCCESS;
+  if (usable && !in_each_context(devices, waited ? mark : poll, passed)) return CUDA_SUCCESS;
   return in_each_context(devices, synchronize, passed);
 }
 
@@ -184,7 +184,7 @@ static bool pass_texture(const unipool_context *context, CUtexObject *number) {
 }
 
 static bool numbers_stay_away(const unipool_context *context) {
-  CUtexObject numbers[3 * MARKERS_IN_A_GLANCE];
+  CUtexObject numbers[3 * MARKERS_IN_A_POLL];
   for (size_t index = 0; index < sizeof numbers / sizeof *numbers; index++) {
     if (!pass_texture(context, &numbers[index])) return false;
     for (size_t earlier = 0; earlier < index; earlier++) {
@@ -209,5 +209,5 @@ void unipool_marker_test(const unipool_device *device) {
                                        unipool_pause(start, start + UNIPOOL_TICK);) {
   }
   unipool_cuda.stream_destroy(stream);
-  unipool_marker_glance(unipool_device_bit(device->ordinal));
+  unipool_marker_poll(unipool_device_bit(device->ordinal));
 }

@@ -14,14 +14,14 @@ extern __attribute__((visibility("hidden"))) _Atomic uint64_t unipool_latest_sta
 static inline uint64_t unipool_stamp(void) { return unipool_latest_stamp; }
 uint64_t unipool_stamp_advance(void);
 
-/* Each of these two sets markers, and gives the latest stamp that has passed. A glance takes some
+/* Each of these two sets markers, and gives the latest stamp that has passed. A poll takes some
  * microseconds more, and so learns of an idle device that everything has. */
 uint64_t unipool_marker_set(uint64_t devices);
-uint64_t unipool_marker_glance(uint64_t devices);
+uint64_t unipool_marker_poll(uint64_t devices);
 
 /* For a caller that may wait, and has done so for `waited`. Where markers do not work, it blocks
  * until the devices have finished. */
-CUresult unipool_marker_poll(uint64_t devices, uint64_t waited, uint64_t *passed);
+CUresult unipool_marker_await(uint64_t devices, uint64_t waited, uint64_t *passed);
 
 /* The driver does not promise markers, so none passes until one has been seen to stay behind a
  * stream that is held up. Needs a scope, and one caller at a time. */

@@ -19,7 +19,7 @@ static _Atomic(unipool_waiter *) waiter;
 void unipool_adapter_set_waiter(unipool_waiter *set) { waiter = set; }
 
 static bool look(wait *now) {
-  now->result = unipool_marker_poll(now->devices, now->waited, &now->passed);
+  now->result = unipool_marker_await(now->devices, now->waited, &now->passed);
   if (!now->result && now->passed <= now->stamp) now->result = CUDA_ERROR_NOT_READY;
   return now->result != CUDA_ERROR_NOT_READY;
 }

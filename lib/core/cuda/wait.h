@@ -1,4 +1,4 @@
-/* The one place that waits for the GPU. Only a shortage and a trim may come here. */
+/* The one place that waits for the GPU. Only an out-of-memory request and a trim may come here. */
 #ifndef UNIPOOL_CORE_CUDA_WAIT_H_
 #define UNIPOOL_CORE_CUDA_WAIT_H_
 

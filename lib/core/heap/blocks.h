@@ -12,7 +12,7 @@
  *               |           +-> IN_GRAPH -> IDLE           until the graphs that use it have died
  *               +-----------+
  *
- * An idle block lies on a shelf, which says who may have it next: see heap.h. */
+ * An idle block lies on a free list, which says who may have it next: see heap.h. */
 typedef enum unipool_place {
   UNIPOOL_IN_HAND,
   UNIPOOL_IDLE,
@@ -30,8 +30,8 @@ typedef struct unipool_block {
   size_t size;
   _Atomic size_t requested;
   union {
-    struct unipool_lane *lane; /* counts it */
-    uint64_t freed_at;         /* a stamp, once it is behind events or on a shelf */
+    struct unipool_stream_cache *cache; /* counts it */
+    uint64_t freed_at;                  /* a stamp, once it is behind events or on a free list */
   };
   union {
     struct {
@@ -39,17 +39,17 @@ typedef struct unipool_block {
       struct unipool_other_stream *other_streams; /* that use it, besides its own */
     };
     struct {
-      struct unipool_block *smaller; /* on its shelf */
+      struct unipool_block *smaller; /* on its free list */
       struct unipool_block *larger;
     };
   };
   uint32_t epoch; /* of `home` when the block left it */
   int8_t device;  /* or UNIPOOL_HOST */
   _Atomic uint8_t owner;
-  uint8_t bin;      /* UNIPOOL_BINS if it has none */
-  bool needs_fence; /* events cannot cover all of its uses */
+  uint8_t bin;       /* UNIPOOL_BINS if it has none */
+  bool needs_marker; /* events cannot cover all of its uses */
 
-  struct unipool_shelf *home; /* where it returns once freed; NULL if it has no stream */
+  struct unipool_free_list *home; /* where it returns once freed; NULL if it has no stream */
   _Atomic(unipool_stream) stream;
   uint32_t graphs; /* that hold it; with `freed_under_graphs`, guarded by the captures' lock */
   bool freed_under_graphs;
@@ -58,10 +58,10 @@ typedef struct unipool_block {
   _Atomic uint32_t site; /* where it was allocated, and under which tag; 0 if unknown */
 
   /* Guarded by the heap's lock. */
-  unipool_chunk *chunk;
-  struct unipool_block *before; /* its neighbours in the chunk */
+  unipool_segment *segment;
+  struct unipool_block *before; /* its neighbours in the segment */
   struct unipool_block *after;
-  struct unipool_shelf *shelf; /* NULL unless it is idle */
+  struct unipool_free_list *list; /* NULL unless it is idle */
 } unipool_block;
 
 enum { UNIPOOL_TAG_LIVE = 1, UNIPOOL_TAG_CLAIMED = 2, UNIPOOL_TAG_STATE = 3 };

@@ -2,14 +2,14 @@
 
 uint64_t unipool_counters_live(const unipool_counters *counters, int which) {
   uint64_t sum = 0;
-  for (int index = 0, count = counters->lanes->in_use; index < count; index++) {
-    sum += UNIPOOL_PEEK(counters->lanes->all[index].counts[which].live);
+  for (int index = 0, count = counters->caches->in_use; index < count; index++) {
+    sum += UNIPOOL_PEEK(counters->caches->all[index].counts[which].live);
   }
   return sum;
 }
 
-/* Keeps the sum of the ceilings within the peak. The other lanes keep what room they have as far as
- * it goes, and this one gets the rest. */
+/* Keeps the sum of the ceilings within the peak. The other stream caches keep what room they have
+ * as far as it goes, and this one gets the rest. */
 static void settle(unipool_counters *counters, unipool_count *own, int which) {
   if (UNIPOOL_PEEK(own->live) <= UNIPOOL_PEEK(own->ceiling)) return;
   uint64_t sum = unipool_counters_live(counters, which);
@@ -17,8 +17,8 @@ static void settle(unipool_counters *counters, unipool_count *own, int which) {
   /* Giving up costs only another visit here, so no stream ever waits for another. */
   if (atomic_exchange(&counters->sharing_peak, true)) return;
   uint64_t left = UNIPOOL_PEEK(counters->peaks[which]);
-  for (int index = 0, count = counters->lanes->in_use; index < count; index++) {
-    unipool_count *other = &counters->lanes->all[index].counts[which];
+  for (int index = 0, count = counters->caches->in_use; index < count; index++) {
+    unipool_count *other = &counters->caches->all[index].counts[which];
     if (other == own) continue;
     uint64_t live = UNIPOOL_PEEK(other->live);
     uint64_t ceiling = UNIPOOL_PEEK(other->ceiling);
@@ -31,16 +31,17 @@ static void settle(unipool_counters *counters, unipool_count *own, int which) {
   atomic_store_explicit(&counters->sharing_peak, false, memory_order_release);
 }
 
-void unipool_counters_settle(unipool_counters *counters, unipool_lane *lane, unipool_owner owner) {
-  settle(counters, &lane->counts[owner], owner);
-  settle(counters, &lane->counts[UNIPOOL_ALL_OWNERS], UNIPOOL_ALL_OWNERS);
+void unipool_counters_settle(unipool_counters *counters, unipool_stream_cache *cache,
+                             unipool_owner owner) {
+  settle(counters, &cache->counts[owner], owner);
+  settle(counters, &cache->counts[UNIPOOL_ALL_OWNERS], UNIPOOL_ALL_OWNERS);
 }
 
 void unipool_counters_reset_peaks(unipool_counters *counters) {
   while (atomic_exchange(&counters->sharing_peak, true)) sched_yield();
   for (int which = 0; which < UNIPOOL_COUNTS; which++) {
-    for (int index = 0, count = counters->lanes->in_use; index < count; index++) {
-      unipool_count *each = &counters->lanes->all[index].counts[which];
+    for (int index = 0, count = counters->caches->in_use; index < count; index++) {
+      unipool_count *each = &counters->caches->all[index].counts[which];
       UNIPOOL_POKE(each->ceiling, UNIPOOL_PEEK(each->live));
     }
     counters->peaks[which] = unipool_counters_live(counters, which);

@@ -1,4 +1,5 @@
-/* Each tier is a treap: a search tree by size and address, kept shallow by hashed priorities. */
+/* Each kind of segment is a treap: a search tree by size and address, kept shallow by hashed
+ * priorities. */
 #include "lib/core/heap/free_list.h"
 
 static bool comes_after(const unipool_block *block, size_t size, uintptr_t address) {
@@ -15,13 +16,13 @@ static uint64_t priority(const unipool_block *block) {
   return unipool_hash(mixed ^ mixed >> 32, 32);
 }
 
-static void count(unipool_shelf *shelf, const unipool_block *block, uint64_t change) {
-  if (block->size == block->chunk->size) UNIPOOL_BUMP(shelf->whole_chunks, change);
+static void count(unipool_free_list *list, const unipool_block *block, uint64_t change) {
+  if (block->size == block->segment->size) UNIPOOL_BUMP(list->whole_segments, change);
 }
 
-void unipool_shelf_add(unipool_shelf *shelf, unipool_block *block) {
+void unipool_list_add(unipool_free_list *list, unipool_block *block) {
   unipool_block_put(block, UNIPOOL_IDLE);
-  unipool_block **at = &shelf->roots[block->chunk->tier];
+  unipool_block **at = &list->roots[block->segment->kind];
   while (*at && priority(*at) > priority(block)) at = side_for(*at, block);
   unipool_block **smaller = &block->smaller;
   unipool_block **larger = &block->larger;
@@ -38,13 +39,13 @@ void unipool_shelf_add(unipool_shelf *shelf, unipool_block *block) {
   }
   *smaller = *larger = NULL;
   *at = block;
-  block->shelf = shelf;
-  count(shelf, block, block->size);
+  block->list = list;
+  count(list, block, block->size);
 }
 
-void unipool_shelf_remove(unipool_block *block) {
+void unipool_list_remove(unipool_block *block) {
   unipool_block_pick_up(block, UNIPOOL_IDLE);
-  unipool_block **at = &block->shelf->roots[block->chunk->tier];
+  unipool_block **at = &block->list->roots[block->segment->kind];
   while (*at != block) at = side_for(*at, block);
   unipool_block *smaller = block->smaller;
   unipool_block *larger = block->larger;
@@ -60,15 +61,15 @@ void unipool_shelf_remove(unipool_block *block) {
     }
   }
   *at = smaller ? smaller : larger;
-  count(block->shelf, block, -block->size);
-  block->shelf = NULL;
+  count(block->list, block, -block->size);
+  block->list = NULL;
   block->smaller = block->larger = NULL;
 }
 
-unipool_block *unipool_shelf_after(const unipool_shelf *shelf, unipool_tier tier, size_t size,
-                                   uintptr_t address) {
+unipool_block *unipool_list_after(const unipool_free_list *list, unipool_segment_kind kind,
+                                  size_t size, uintptr_t address) {
   unipool_block *best = NULL;
-  for (unipool_block *node = shelf->roots[tier]; node;) {
+  for (unipool_block *node = list->roots[kind]; node;) {
     bool fits = comes_after(node, size, address);
     if (fits) best = node;
     node = fits ? node->smaller : node->larger;

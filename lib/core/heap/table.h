@@ -16,8 +16,8 @@ void unipool_table_let_go(void);
 /* The status and message for a pointer that could not be claimed. */
 unipool_status unipool_table_refuse(const void *ptr, const char *action);
 
-/* A block is in the table from when it leaves a shelf until it is freed to anywhere but a bin. Its
- * record must never be freed, since readers hold no lock. */
+/* A block is in the table from when it leaves a free list until it is freed to anywhere but a bin.
+ * Its record must never be freed, since readers hold no lock. */
 void unipool_table_add(unipool_block *block);
 void unipool_table_remove(unipool_block *block);
 

@@ -7,18 +7,18 @@ typedef struct range {
   uintptr_t end;
 } range;
 
-/* Returns whether the chunk could go back to the driver. */
-static bool measure(const unipool_chunk *chunk, unipool_vacancy *found) {
+/* Returns whether the segment could go back to the driver. */
+static bool measure(const unipool_segment *segment, unipool_vacancy *found) {
   uint64_t gap = 0;
-  if (chunk->tier == UNIPOOL_SINGLE) return false;
-  for (const unipool_block *block = chunk->first; block; block = block->after) {
+  if (segment->kind == UNIPOOL_SINGLE) return false;
+  for (const unipool_block *block = segment->first; block; block = block->after) {
     bool live = unipool_block_is_live(block);
     /* There may be millions of small blocks, and the gaps among them are not worth a walk. */
-    if (live && chunk->tier == UNIPOOL_SMALL) return false;
+    if (live && segment->kind == UNIPOOL_SMALL) return false;
     gap = live ? 0 : gap + block->size;
     found->widest_gap = unipool_max(found->widest_gap, gap);
   }
-  return gap == chunk->size && !chunk->exported;
+  return gap == segment->size && !segment->exported;
 }
 
 static int by_start(const void *one, const void *other) {
@@ -27,7 +27,7 @@ static int by_start(const void *one, const void *other) {
   return (first > second) - (first < second);
 }
 
-/* The part of each space between two chunks that lies in a granule of theirs. */
+/* The part of each space between two segments that lies in a granule of theirs. */
 static uint64_t stranded_beside(range *kept, size_t count) {
   qsort(kept, count, sizeof *kept, by_start);
   uint64_t stranded = 0;
@@ -43,12 +43,12 @@ static unipool_vacancy survey(unipool_heap *heap, bool reclaiming) {
   unipool_vacancy found = {0};
   size_t count = 0;
   unipool_lock(&heap->lock, UNIPOOL_RANK_HEAP);
-  range *kept = malloc(heap->chunk_count * sizeof *kept);
-  for (const unipool_chunk *chunk = heap->chunks; chunk; chunk = chunk->next) {
-    if (reclaiming && measure(chunk, &found)) {
-      found.whole_chunks += chunk->size;
-    } else if (kept && chunk->source == &unipool_pool_source) {
-      kept[count++] = (range){chunk->address, chunk->address + chunk->size};
+  range *kept = malloc(heap->segment_count * sizeof *kept);
+  for (const unipool_segment *segment = heap->segments; segment; segment = segment->next) {
+    if (reclaiming && measure(segment, &found)) {
+      found.whole_segments += segment->size;
+    } else if (kept && segment->source == &unipool_pool_source) {
+      kept[count++] = (range){segment->address, segment->address + segment->size};
     }
   }
   unipool_unlock(&heap->lock, UNIPOOL_RANK_HEAP);

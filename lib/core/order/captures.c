@@ -11,13 +11,13 @@ typedef struct tie {
 } tie;
 
 /* Recycled and never freed, since a live block may still name it as its home. */
-typedef struct unipool_graph_shelf {
-  struct unipool_graph_shelf *next;
+typedef struct unipool_graph_list {
+  struct unipool_graph_list *next;
   uint64_t key;
   unipool_stream stream;
   uint32_t epoch;
-  unipool_shelf shelf;
-} graph_shelf;
+  unipool_free_list list;
+} graph_list;
 
 typedef struct unipool_capture {
   struct unipool_capture *next;
@@ -30,7 +30,7 @@ typedef struct unipool_capture {
   int askers; /* threads that are using `inside` outside the lock */
   atomic_bool dead;
   tie *ties;
-  graph_shelf *shelves;
+  graph_list *lists;
 } capture;
 
 static void lock(unipool_captures *captures) {
@@ -98,48 +98,48 @@ unipool_status unipool_captures_follow(unipool_captures *captures, const unipool
   return status;
 }
 
-static graph_shelf *add_shelf(unipool_captures *captures, capture *to, unipool_stream stream,
-                              uint64_t key) {
-  graph_shelf *added = captures->spare_shelves;
+static graph_list *add_list(unipool_captures *captures, capture *to, unipool_stream stream,
+                            uint64_t key) {
+  graph_list *added = captures->spare_lists;
   if (added) {
-    captures->spare_shelves = added->next;
+    captures->spare_lists = added->next;
   } else if ((added = calloc(1, sizeof *added))) {
-    added->shelf.kind = UNIPOOL_FOR_A_GRAPH;
+    added->list.kind = UNIPOOL_FOR_A_GRAPH;
   } else {
     return NULL;
   }
   added->key = key;
   added->stream = stream;
-  added->next = to->shelves;
-  return to->shelves = added;
+  added->next = to->lists;
+  return to->lists = added;
 }
 
-unipool_status unipool_captures_shelf(unipool_captures *captures, uint64_t id,
-                                      const unipool_stream_view *view, uint64_t key,
-                                      unipool_need *need) {
+unipool_status unipool_captures_list(unipool_captures *captures, uint64_t id,
+                                     const unipool_stream_view *view, uint64_t key,
+                                     unipool_lookup *lookup) {
   lock(captures);
   capture *found = id ? find(captures, id) : NULL;
-  graph_shelf *own = found ? found->shelves : NULL;
+  graph_list *own = found ? found->lists : NULL;
   while (own && own->key != key) own = own->next;
-  if (found && !own) own = add_shelf(captures, found, view->stream, key);
+  if (found && !own) own = add_list(captures, found, view->stream, key);
   if (own) {
-    need->home = &own->shelf;
-    need->epoch = own->epoch;
+    lookup->home = &own->list;
+    lookup->epoch = own->epoch;
   }
   unlock(captures);
   return found && !own ? unipool_fail_host_memory() : UNIPOOL_OK;
 }
 
-static const graph_shelf *home_in(const capture *of, const unipool_block *block) {
-  const graph_shelf *each = of ? of->shelves : NULL;
-  while (each && &each->shelf != block->home) each = each->next;
+static const graph_list *home_in(const capture *of, const unipool_block *block) {
+  const graph_list *each = of ? of->lists : NULL;
+  while (each && &each->list != block->home) each = each->next;
   return each && each->epoch == block->epoch ? each : NULL;
 }
 
 bool unipool_captures_allocated(unipool_captures *captures, uint64_t id, const unipool_block *block,
                                 uint64_t key) {
   lock(captures);
-  const graph_shelf *home = home_in(id ? find(captures, id) : NULL, block);
+  const graph_list *home = home_in(id ? find(captures, id) : NULL, block);
   bool allocated = home && (!key || key == home->key);
   unlock(captures);
   return allocated;
@@ -154,7 +154,7 @@ static bool is_tied(const capture *to, const unipool_block *block) {
 unipool_status unipool_captures_tie(unipool_captures *captures, uint64_t id, unipool_block *block) {
   tie *added = malloc(sizeof *added);
   if (!added) return unipool_fail_host_memory();
-  block->needs_fence = block->used_by_graph = true;
+  block->needs_marker = block->used_by_graph = true;
   lock(captures);
   capture *found = id ? find(captures, id) : NULL;
   bool ties = found && !is_tied(found, block);
@@ -212,8 +212,8 @@ uint64_t unipool_captures_open_on(unipool_captures *captures, unipool_stream str
     lock(captures);
     each->askers--;
     if (!open) close_capture(captures, each);
-    for (const graph_shelf *shelf = each->shelves; shelf && open; shelf = shelf->next) {
-      if (unipool_stream_is_default(stream) ? shelf->key == key : shelf->stream == stream)
+    for (const graph_list *list = each->lists; list && open; list = list->next) {
+      if (unipool_stream_is_default(stream) ? list->key == key : list->stream == stream)
         id = each->id;
     }
   }
@@ -244,11 +244,11 @@ static void dissolve(unipool_captures *captures, capture *dead) {
     captures->held -= block->size;
     unipool_heap_put(captures->heap, block);
   }
-  for (graph_shelf *each = dead->shelves, *next; each; each = next) {
+  for (graph_list *each = dead->lists, *next; each; each = next) {
     next = each->next;
-    each->epoch = unipool_heap_disown(captures->heap, &each->shelf);
-    each->next = captures->spare_shelves;
-    captures->spare_shelves = each;
+    each->epoch = unipool_heap_disown(captures->heap, &each->list);
+    each->next = captures->spare_lists;
+    captures->spare_lists = each;
   }
   close_capture(captures, dead);
 }

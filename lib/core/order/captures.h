@@ -13,7 +13,7 @@ typedef struct unipool_captures {
   unipool_heap *heap;
   pthread_mutex_t lock;
   struct unipool_capture *all;
-  struct unipool_graph_shelf *spare_shelves;
+  struct unipool_graph_list *spare_lists;
 } unipool_captures;
 
 void unipool_captures_init(unipool_captures *captures, unipool_heap *heap);
@@ -22,10 +22,11 @@ void unipool_captures_init(unipool_captures *captures, unipool_heap *heap);
 unipool_status unipool_captures_follow(unipool_captures *captures, const unipool_stream_view *view,
                                        uint64_t *id);
 
-/* Gives `need` the capture's shelf for a lane's key, from which only that capture allocates. */
-unipool_status unipool_captures_shelf(unipool_captures *captures, uint64_t id,
-                                      const unipool_stream_view *view, uint64_t key,
-                                      unipool_need *need);
+/* Gives `lookup` the capture's free list for a stream cache's key, from which only that capture
+ * allocates. */
+unipool_status unipool_captures_list(unipool_captures *captures, uint64_t id,
+                                     const unipool_stream_view *view, uint64_t key,
+                                     unipool_lookup *lookup);
 
 /* Whether the capture allocated the block, under this key or with 0 under any. */
 bool unipool_captures_allocated(unipool_captures *captures, uint64_t id, const unipool_block *block,
@@ -38,13 +39,13 @@ unipool_status unipool_captures_tie(unipool_captures *captures, uint64_t id, uni
 unipool_status unipool_captures_withhold(unipool_captures *captures, unipool_block *block);
 
 /* The id of an open capture that has allocated on `stream`, or 0. It does not touch the stream. A
- * default stream's handle does not say which is meant, so that goes by the lane's `key`. */
+ * default stream's handle does not say which is meant, so that goes by the stream cache's `key`. */
 uint64_t unipool_captures_open_on(unipool_captures *captures, unipool_stream stream, uint64_t key);
 
-/* Takes a freed block, and shelves it once no graph is tied to it. */
+/* Takes a freed block, and free lists it once no graph is tied to it. */
 void unipool_captures_release(unipool_captures *captures, unipool_block *block);
 
-/* Makes orphans of the blocks that only destroyed graphs held. Needs a scope. */
+/* Makes deferred frees of the blocks that only destroyed graphs held. Needs a scope. */
 void unipool_captures_collect(unipool_captures *captures);
 
 #endif /* UNIPOOL_CORE_ORDER_CAPTURES_H_ */

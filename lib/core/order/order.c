@@ -12,9 +12,9 @@ static bool may_be_own(const unipool_block *block, const unipool_stream_view *vi
 }
 
 static bool is_own_stream(const unipool_block *block, const unipool_stream_view *view) {
-  unipool_lane_lock(block->lane);
-  bool own = may_be_own(block, view) && unipool_lane_is_on(block, view->key);
-  unipool_lane_unlock(block->lane);
+  unipool_cache_lock(block->cache);
+  bool own = may_be_own(block, view) && unipool_cache_is_on(block, view->key);
+  unipool_cache_unlock(block->cache);
   return own;
 }
 
@@ -28,11 +28,11 @@ static bool sanitizer_is_attached(void) {
   return attached;
 }
 
-/* With the cache off the driver sees each free, behind a fence. compute-sanitizer knows no such
+/* With the cache off the driver sees each free, behind a marker. compute-sanitizer knows no such
  * thing, and calls the free a race unless events are waited for. Nobody else gets these events,
  * since one on the legacy stream holds up the blocking streams. */
 static bool is_sanitized(const unipool_block *block) {
-  return block->chunk->tier == UNIPOOL_SINGLE && block->chunk->source == &unipool_pool_source &&
+  return block->segment->kind == UNIPOOL_SINGLE && block->segment->source == &unipool_pool_source &&
          !block->used_by_graph && sanitizer_is_attached();
 }
 
@@ -51,7 +51,7 @@ unipool_status unipool_order_note_use(unipool_order *order, unipool_block *block
   unipool_order_note_device(order, view->context->device);
   if (view->capturing == UNIPOOL_CAPTURING) {
     uint64_t id;
-    uint64_t key = unipool_lane_key(view->key, UNIPOOL_PEEK(block->owner));
+    uint64_t key = unipool_cache_key(view->key, UNIPOOL_PEEK(block->owner));
     UNIPOOL_TRY(unipool_captures_follow(&order->captures, view, &id));
     bool own =
         may_be_own(block, view) && unipool_captures_allocated(&order->captures, id, block, key);
@@ -61,11 +61,11 @@ unipool_status unipool_order_note_use(unipool_order *order, unipool_block *block
   if (block->used_by_graph && !has_its_handle(block, view))
     return unipool_captures_withhold(&order->captures, block);
   if (is_sanitized(block)) note_for_sanitizer(block, view, usable_at_free);
-  if (block->needs_fence || is_own_stream(block, view)) return UNIPOOL_OK;
+  if (block->needs_marker || is_own_stream(block, view)) return UNIPOOL_OK;
   /* Any context but a primary one may be destroyed, and our event with it. So may what could be the
    * block's own stream, since a framework's allocator ignores a record of that. */
-  block->needs_fence = !usable_at_free || view->context->serial || has_its_handle(block, view) ||
-                       !unipool_pending_note_stream(block, view);
+  block->needs_marker = !usable_at_free || view->context->serial || has_its_handle(block, view) ||
+                        !unipool_pending_note_stream(block, view);
   return UNIPOOL_OK;
 }
 
@@ -105,20 +105,20 @@ void unipool_order_note_drop(unipool_order *order, unipool_device *device, unipo
     note_for_sanitizer(block, &view, true);
   /* Another thread may be capturing on the block's own stream, and only it can read that graph. */
   if (!captures->open) return;
-  unipool_lane_lock(block->lane);
-  uint64_t key = block->lane->key;
-  unipool_lane_unlock(block->lane);
+  unipool_cache_lock(block->cache);
+  uint64_t key = block->cache->key;
+  unipool_cache_unlock(block->cache);
   uint64_t id = unipool_captures_open_on(captures, own, key);
   if (id && id != current_id && !unipool_captures_allocated(captures, id, block, 0))
     unipool_captures_tie(captures, id, block);
 }
 
 unipool_ordering unipool_order_decide(unipool_block *block) {
-  if (!block->needs_fence && !block->other_streams) return UNIPOOL_AFTER_SAME_STREAM;
-  if (block->other_streams && (!block->needs_fence || is_sanitized(block)) &&
+  if (!block->needs_marker && !block->other_streams) return UNIPOOL_AFTER_SAME_STREAM;
+  if (block->other_streams && (!block->needs_marker || is_sanitized(block)) &&
       unipool_pending_mark_streams(block))
     return UNIPOOL_AFTER_OTHER_STREAMS;
-  block->needs_fence = true;
+  block->needs_marker = true;
   unipool_pending_forget_streams(block);
-  return block->used_by_graph ? UNIPOOL_AFTER_GRAPH : UNIPOOL_AFTER_FENCE;
+  return block->used_by_graph ? UNIPOOL_AFTER_GRAPH : UNIPOOL_AFTER_MARKER;
 }

@@ -8,14 +8,14 @@
 
 typedef struct unipool_order {
   unipool_captures captures;
-  _Atomic uint64_t devices; /* whose work may use the pool's memory, and so what a fence covers */
+  _Atomic uint64_t devices; /* whose work may use the pool's memory, and so what a marker covers */
   _Alignas(128) unipool_pending pending;
 } unipool_order;
 
 typedef enum unipool_ordering {
   UNIPOOL_AFTER_SAME_STREAM,   /* its own stream may have it at once */
   UNIPOOL_AFTER_OTHER_STREAMS, /* the same, once events on the other streams have passed */
-  UNIPOOL_AFTER_FENCE,         /* an orphan */
+  UNIPOOL_AFTER_MARKER,        /* a deferred free */
   UNIPOOL_AFTER_GRAPH
 } unipool_ordering;
 
@@ -32,7 +32,7 @@ unipool_status unipool_order_note_use(unipool_order *order, unipool_block *block
 void unipool_order_note_drop(unipool_order *order, unipool_device *device, unipool_block *block,
                              unipool_stream current, unipool_lifetime lifetime);
 
-/* At the free. It records the events that it names, and falls back on a fence if it cannot. */
+/* At the free. It records the events that it names, and falls back on a marker if it cannot. */
 unipool_ordering unipool_order_decide(unipool_block *block);
 
 #endif /* UNIPOOL_CORE_ORDER_ORDER_H_ */

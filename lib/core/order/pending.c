@@ -109,7 +109,8 @@ typedef struct busy_streams {
  * allocation of its own a race. The event has passed, so the wait returns at once. */
 static CUresult query(const unipool_block *block, CUevent event) {
   CUresult result = unipool_cuda.event_query(event);
-  return !result && block->chunk->tier == UNIPOOL_SINGLE ? unipool_cuda.event_sync(event) : result;
+  return !result && block->segment->kind == UNIPOOL_SINGLE ? unipool_cuda.event_sync(event)
+                                                           : result;
 }
 
 /* Takes the stream off the block's list if its event has passed. */
@@ -121,7 +122,7 @@ static bool drop_if_passed(unipool_block *block, unipool_other_stream **at, busy
   }
   CUresult result = still_exists(other) ? query(block, other->event) : CUDA_SUCCESS;
   if (result != CUDA_ERROR_NOT_READY) {
-    block->needs_fence |= result != CUDA_SUCCESS;
+    block->needs_marker |= result != CUDA_SUCCESS;
     result ? forget(at) : retire(at);
     return true;
   }

@@ -33,7 +33,7 @@ void unipool_pending_forget_streams(unipool_block *block);
 
 void unipool_pending_add(unipool_pending *pending, unipool_block *block);
 
-/* Shelves each block whose events have passed. Needs a scope, and one caller at a time. */
+/* Free lists each block whose events have passed. Needs a scope, and one caller at a time. */
 void unipool_pending_collect(unipool_pending *pending, unipool_heap *heap);
 
 #endif /* UNIPOOL_CORE_ORDER_PENDING_H_ */

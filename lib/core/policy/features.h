@@ -6,13 +6,13 @@
 #include "lib/core/policy/growth.h"
 
 /* One request's dealings with the neighbours, which have one bounded wait. It starts as zeros. */
-typedef struct unipool_plea {
-  uint64_t patience;
+typedef struct unipool_neighbour_request {
+  uint64_t timeout;
   uint64_t deadline;
   bool helped;
   bool over;
   bool gave_up_on_turn;
-} unipool_plea;
+} unipool_neighbour_request;
 
 /* Tries again for whatever was short. UNIPOOL_OUT_OF_MEMORY asks for more to be reclaimed. */
 typedef unipool_status unipool_retry(unipool_pool_state *pool, unipool_effort effort,
@@ -27,17 +27,19 @@ typedef struct unipool_feature_table {
     void (*explain)(unipool_pool_state *host_pool, size_t size);
     /* Serves a request from host memory once recovery has failed, if the `spill` option allows. */
     unipool_status (*spill)(unipool_pool_state *pool, const unipool_request *request,
-                            const unipool_need *need, unipool_block **block);
+                            const unipool_lookup *lookup, unipool_block **block);
   } pinned;
   struct {
     /* For a pool that is starting, or with NULL for a context. True if it is worth trying again. */
-    bool (*make_room)(const unipool_pool_state *pool, int ordinal, unipool_plea *plea);
+    bool (*make_room)(const unipool_pool_state *pool, int ordinal,
+                      unipool_neighbour_request *request);
     void (*apply_options)(unipool_pool_state *pool);
-    /* Asks until the card has `size` free. True if it is worth trying again. */
-    bool (*reclaim)(unipool_pool_state *pool, size_t size, unipool_plea *plea);
+    /* Asks until the device has `size` free. True if it is worth trying again. */
+    bool (*reclaim)(unipool_pool_state *pool, size_t size, unipool_neighbour_request *request);
     /* Makes a request's last try, while no neighbour makes one. */
-    unipool_status (*last_try)(unipool_pool_state *pool, size_t size, unipool_plea *plea,
-                               unipool_retry *retry, void *argument);
+    unipool_status (*last_try)(unipool_pool_state *pool, size_t size,
+                               unipool_neighbour_request *request, unipool_retry *retry,
+                               void *argument);
     void (*explain)(const unipool_pool_state *pool);
   } neighbours;
   struct {

@@ -1,4 +1,4 @@
-/* Takes a new chunk from the driver, within the limit. See "Placement" in docs/design.md. */
+/* Takes a new segment from the driver, within the limit. See "Placement" in docs/design.md. */
 #ifndef UNIPOOL_CORE_POLICY_GROWTH_H_
 #define UNIPOOL_CORE_POLICY_GROWTH_H_
 
@@ -6,11 +6,12 @@
 
 typedef enum unipool_effort {
   UNIPOOL_IF_ROOM,
-  UNIPOOL_LAST_TRY /* the smallest chunk will do, and a little over the limit */
+  UNIPOOL_LAST_TRY /* the smallest segment will do, and a little over the limit */
 } unipool_effort;
 
-/* Gives the block that `need` asks for: from the new chunk, unless releasing has turned one up. */
-unipool_status unipool_grow(unipool_pool_state *pool, const unipool_need *need,
+/* Gives the block that `lookup` asks for: from the new segment, unless releasing has turned one up.
+ */
+unipool_status unipool_grow(unipool_pool_state *pool, const unipool_lookup *lookup,
                             unipool_effort effort, unipool_block **block, bool *from_driver);
 
 /* Counts plain memory that is about to be taken, if the limit allows it. Needs no scope. */

@@ -19,7 +19,7 @@ typedef struct idle_watch {
 } idle_watch;
 
 typedef struct watch {
-  uint64_t requests[UNIPOOL_LANES]; /* each lane's count, at the last tick */
+  uint64_t requests[UNIPOOL_CACHES]; /* each stream cache's count, at the last tick */
   idle_watch idle;
 } watch;
 
@@ -43,10 +43,10 @@ static uint64_t note_use(idle_watch *idle, uint64_t used, uint64_t period) {
 /* Gives the period, or 0, and what the pool is to keep. The host pool has a bound of its own. */
 static uint64_t find_terms(const unipool_pool_state *pool, unipool_totals totals, uint64_t *keep) {
   uint64_t period = unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
-  const unipool_backing *backing = &pool->backing;
-  *keep = backing->on_the_host ? 0 : unipool_option_bytes(UNIPOOL_OPTION_RESERVE, backing->total);
-  if (!backing->on_the_host || period - 1 < UNIPOOL_HOST_IDLE_PERIOD) return period;
-  uint64_t allowed = totals.used + backing->total / UNIPOOL_HOST_IDLE_PART;
+  const unipool_memory *memory = &pool->memory;
+  *keep = memory->on_the_host ? 0 : unipool_option_bytes(UNIPOOL_OPTION_RESERVE, memory->total);
+  if (!memory->on_the_host || period - 1 < UNIPOOL_HOST_IDLE_PERIOD) return period;
+  uint64_t allowed = totals.used + memory->total / UNIPOOL_HOST_IDLE_PART;
   if (totals.reserved <= allowed + UNIPOOL_GRANULE) return period;
   *keep = allowed;
   return UNIPOOL_HOST_IDLE_PERIOD;
@@ -54,9 +54,9 @@ static uint64_t find_terms(const unipool_pool_state *pool, unipool_totals totals
 
 /* Trims the part of the pool that has not been needed for the `idle_release` period. */
 static void trim_unneeded(unipool_pool_state *pool, idle_watch *idle) {
-  unipool_totals totals = unipool_backing_totals(&pool->backing);
-  uint64_t used = unipool_max(totals.used, atomic_exchange(&pool->supply.most_used, 0) +
-                                               unipool_backing_outside(&pool->backing, totals));
+  unipool_totals totals = unipool_memory_totals(&pool->memory);
+  uint64_t used = unipool_max(totals.used, atomic_exchange(&pool->slow_path.most_used, 0) +
+                                               unipool_memory_outside(&pool->memory, totals));
   uint64_t keep;
   uint64_t period = find_terms(pool, totals, &keep);
   if (!period || !idle->part_began) {
@@ -65,16 +65,16 @@ static void trim_unneeded(unipool_pool_state *pool, idle_watch *idle) {
   }
   keep = unipool_max(keep, note_use(idle, used, period));
   if (totals.reserved >= keep + UNIPOOL_GRANULE)
-    unipool_backing_trim(&pool->backing, unipool_excess(keep, pool->backing.plain));
+    unipool_memory_trim(&pool->memory, unipool_excess(keep, pool->memory.plain));
 }
 
 /* A block in a bin looks used. Merging bins costs a running loop a few slower hits. */
 static void merge_bins(unipool_pool_state *pool, watch *state) {
-  for (int index = 0, count = pool->lanes.in_use; index < count; index++) {
-    unipool_lane *lane = &pool->lanes.all[index];
-    uint64_t requests = UNIPOOL_PEEK(lane->hits) + UNIPOOL_PEEK(lane->misses);
+  for (int index = 0, count = pool->caches.in_use; index < count; index++) {
+    unipool_stream_cache *cache = &pool->caches.all[index];
+    uint64_t requests = UNIPOOL_PEEK(cache->hits) + UNIPOOL_PEEK(cache->misses);
     uint64_t left_alone = requests == state->requests[index] ? 0 : UNIPOOL_GRANULE;
-    if (UNIPOOL_PEEK(lane->binned) > left_alone) unipool_lanes_empty_bins(&pool->lanes, lane);
+    if (UNIPOOL_PEEK(cache->binned) > left_alone) unipool_caches_empty_bins(&pool->caches, cache);
     state->requests[index] = requests;
   }
 }
@@ -82,14 +82,14 @@ static void merge_bins(unipool_pool_state *pool, watch *state) {
 static bool has_memory_to_release(const unipool_pool_state *pool) {
   const unipool_heap *heap = &pool->heap;
   return heap->idle[UNIPOOL_FOR_A_STREAM] || heap->idle[UNIPOOL_FOR_NOBODY] ||
-         (heap->releasable && pool->backing.pool) || pool->backing.confining ||
+         (heap->releasable && pool->memory.pool) || pool->memory.confining ||
          pool->order.pending.bytes || pool->order.captures.deaths;
 }
 
 static void release_idle_memory(unipool_pool_state *pool) {
   unipool_collect(pool, false);
   uint64_t passed = unipool_marker_set(unipool_pool_devices(pool));
-  unipool_release(pool, passed, UNIPOOL_ORPHANS);
+  unipool_release(pool, passed, UNIPOOL_DEFERRED);
   unipool_release(pool, unipool_min(passed, unipool_now() - UNIPOOL_IDLE_TIME), UNIPOOL_GAPS);
 }
 
@@ -97,7 +97,7 @@ static void release_idle_memory(unipool_pool_state *pool) {
 static void tick(unipool_pool_state *pool, watch *state, bool only_samples) {
   if (!only_samples) merge_bins(pool, state);
   bool releases = !only_samples && has_memory_to_release(pool);
-  bool trims = pool->backing.on_the_host || unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
+  bool trims = pool->memory.on_the_host || unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
   if (!trims) state->idle.part_began = 0;
   unipool_scope scope;
   if (!(releases || trims || unipool_trace_is_on()) || !unipool_background_enter(pool, &scope))

@@ -15,11 +15,11 @@ unipool_pool_state *unipool_pool_new(unipool_device *device, int number) {
   if (!pool) return NULL;
   memset(pool, 0, sizeof *pool);
   pool->device = device;
-  pool->counters.lanes = &pool->lanes;
+  pool->counters.caches = &pool->caches;
   pool->order.devices = unipool_device_bit(device->ordinal);
-  pthread_mutex_init(&pool->supply.lock, NULL);
+  pthread_mutex_init(&pool->slow_path.lock, NULL);
   unipool_heap_init(&pool->heap, number);
-  unipool_lanes_init(&pool->lanes, &pool->heap);
+  unipool_caches_init(&pool->caches, &pool->heap);
   unipool_captures_init(&pool->order.captures, &pool->heap);
   return pool;
 }
@@ -46,24 +46,24 @@ unipool_status unipool_settings_apply(unipool_pool_state *pool) {
   settings->threshold = threshold;
   settings->cache_limit = cache;
   settings->watched = unipool_trace_is_on() || unipool_option_value(UNIPOOL_OPTION_POISON);
-  CUresult result = unipool_backing_set_threshold(&pool->backing, threshold);
+  CUresult result = unipool_memory_set_threshold(&pool->memory, threshold);
   return unipool_driver_status(result, "setting the pool's release threshold");
 }
 
 unipool_status unipool_settings_reserve(unipool_pool_state *pool) {
   uint64_t reserve = unipool_option_bytes(UNIPOOL_OPTION_RESERVE, pool->device->total);
   uint64_t limit = pool->settings.limit;
-  if (!pool->backing.pool) return UNIPOOL_OK;
+  if (!pool->memory.pool) return UNIPOOL_OK;
   CUresult result = CUDA_SUCCESS;
-  unipool_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
-  unipool_totals totals = unipool_backing_totals(&pool->backing);
+  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_totals totals = unipool_memory_totals(&pool->memory);
   if (reserve > totals.reserved) {
     bool possible = reserve <= pool->device->total && (!limit || reserve <= limit);
-    result = possible ? unipool_backing_reserve(&pool->backing, reserve - totals.used)
+    result = possible ? unipool_memory_reserve(&pool->memory, reserve - totals.used)
                       : CUDA_ERROR_OUT_OF_MEMORY;
-    if (result) unipool_backing_trim(&pool->backing, 0);
+    if (result) unipool_memory_trim(&pool->memory, 0);
   }
-  unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
   if (result != CUDA_ERROR_OUT_OF_MEMORY) return unipool_driver_status(result, "reserving memory");
   return unipool_fail(
       UNIPOOL_OUT_OF_MEMORY,

@@ -15,19 +15,19 @@ typedef struct unipool_settings {
 } unipool_settings;
 
 /* growth.c and release.c. */
-typedef struct unipool_supply_state {
+typedef struct unipool_slow_path_state {
   pthread_mutex_t lock;
-  uint64_t next_glance;
+  uint64_t next_poll;
   uint64_t reserved;          /* under a limit, after the pool last grew */
   _Atomic uint64_t most_used; /* by us, since the monitor last looked */
-} unipool_supply_state;
+} unipool_slow_path_state;
 
 /* recovery.c. */
-typedef struct unipool_shortages {
+typedef struct unipool_oom_counts {
   _Atomic uint64_t retries;
   _Atomic uint64_t failures;
   _Atomic uint64_t spills;
-} unipool_shortages;
+} unipool_oom_counts;
 
 typedef struct unipool_pool_state {
   unipool_device *device;
@@ -35,10 +35,10 @@ typedef struct unipool_pool_state {
   unipool_counters counters;
   unipool_order order;
   _Alignas(128) unipool_heap heap;
-  unipool_backing backing;
-  unipool_supply_state supply;
-  unipool_shortages shortages;
-  unipool_lanes lanes;
+  unipool_memory memory;
+  unipool_slow_path_state slow_path;
+  unipool_oom_counts oom;
+  unipool_stream_caches caches;
 } unipool_pool_state;
 
 extern _Atomic(unipool_pool_state *) unipool_pools[UNIPOOL_MAX_DEVICES];
@@ -66,33 +66,33 @@ unipool_pool_state *unipool_pool_new(unipool_device *device, int number);
 /* Enters the scope that the rest of this layer needs, unless it says otherwise. */
 unipool_status unipool_pool_enter(const unipool_pool_state *pool, unipool_scope *scope);
 
-/* Freed or unused bytes in our chunks that no graph or event holds, not counting the bins. */
-static inline uint64_t unipool_pool_shelved(const unipool_pool_state *pool) {
+/* Freed or unused bytes in our segments that no graph or event holds, not counting the bins. */
+static inline uint64_t unipool_pool_listed(const unipool_pool_state *pool) {
   const _Atomic uint64_t *idle = pool->heap.idle;
   return UNIPOOL_PEEK(idle[UNIPOOL_FOR_ANYONE]) + UNIPOOL_PEEK(idle[UNIPOOL_FOR_A_STREAM]) +
          UNIPOOL_PEEK(idle[UNIPOOL_FOR_NOBODY]);
 }
 
 static inline uint64_t unipool_pool_idle(const unipool_pool_state *pool) {
-  return unipool_pool_shelved(pool) + unipool_lanes_totals(&pool->lanes).binned;
+  return unipool_pool_listed(pool) + unipool_caches_totals(&pool->caches).binned;
 }
 
 /* Those whose work may use the pool's memory, and so what a marker must cover. */
 static inline uint64_t unipool_pool_devices(const unipool_pool_state *pool) {
-  return pool->order.devices | (pool->backing.on_the_host ? unipool_devices_in_use() : 0);
+  return pool->order.devices | (pool->memory.on_the_host ? unipool_devices_in_use() : 0);
 }
 
 /* When the program synchronizes the primary context, the driver releases all that is confined. So
  * nothing is, if work elsewhere may use the memory. */
 static inline bool unipool_pool_confines(const unipool_pool_state *pool) {
-  return pool->backing.confines &&
+  return pool->memory.confines &&
          pool->order.devices == unipool_device_bit(pool->device->ordinal) &&
          unipool_device_has_one_context(pool->device);
 }
 
 static inline bool unipool_pool_may_reuse(const unipool_pool_state *pool,
-                                          const unipool_need *need) {
-  return pool->settings.cache_limit && !need->source;
+                                          const unipool_lookup *lookup) {
+  return pool->settings.cache_limit && !lookup->source;
 }
 
 /* Turns the options into the settings. */
@@ -101,12 +101,13 @@ unipool_status unipool_settings_apply(unipool_pool_state *pool);
 /* Makes the driver's pool hold what the `reserve` option says. */
 unipool_status unipool_settings_reserve(unipool_pool_state *pool);
 
-/* The private stream whose memory a request may have. Small blocks get none: their chunks serve
- * every lane, and a program may wait for a large block's readers only before its next large one. */
-static inline unipool_confined *unipool_confined_for(unipool_backing *backing,
-                                                     const unipool_need *need) {
-  return unipool_need_is_a_lanes(need) && need->size > UNIPOOL_LARGEST_SMALL
-             ? unipool_confined_find(backing, need->home, need->epoch)
+/* The private stream whose memory a request may have. Small blocks get none: their segments serve
+ * every stream cache, and a program may wait for a large block's readers only before its next large
+ * one. */
+static inline unipool_confined *unipool_confined_for(unipool_memory *memory,
+                                                     const unipool_lookup *lookup) {
+  return unipool_lookup_is_on_a_stream(lookup) && lookup->size > UNIPOOL_LARGEST_SMALL
+             ? unipool_confined_find(memory, lookup->home, lookup->epoch)
              : NULL;
 }
 

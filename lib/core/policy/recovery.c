@@ -7,14 +7,14 @@
 #include "lib/core/support/clock.h"
 #include "lib/core/support/message.h"
 
-typedef struct shortage {
+typedef struct recovery {
   unipool_pool_state *pool;
   size_t size;
   uint64_t deadline;
   unipool_wait_result waited;
   bool program_gave; /* in this round */
-  unipool_plea plea;
-} shortage;
+  unipool_neighbour_request request;
+} recovery;
 
 static void (*_Atomic adapters_reclaimer)(void);
 
@@ -22,16 +22,15 @@ void unipool_adapter_on_shortage(void (*reclaim)(void)) { adapters_reclaimer = r
 
 /* Whole steps that lie idle in the driver's pool, released or not. */
 static uint64_t idle_at_the_driver(unipool_pool_state *pool) {
-  unipool_totals totals = unipool_backing_totals(&pool->backing);
+  unipool_totals totals = unipool_memory_totals(&pool->memory);
   uint64_t idle = unipool_excess(totals.reserved - totals.used, unipool_heap_stranded(&pool->heap));
   return idle / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
 }
 
 /* As natively, nobody waits where there is nothing to gain. `size` is what gaps could serve. */
 static bool is_worth_a_wait(unipool_pool_state *pool, size_t size) {
-  return pool->order.pending.bytes || pool->backing.confining ||
-         unipool_pool_shelved(pool) >= size || unipool_heap_has_empty_chunk(&pool->heap) ||
-         idle_at_the_driver(pool);
+  return pool->order.pending.bytes || pool->memory.confining || unipool_pool_listed(pool) >= size ||
+         unipool_heap_has_empty_segment(&pool->heap) || idle_at_the_driver(pool);
 }
 
 static unipool_wait_result wait_and_release(unipool_pool_state *pool, size_t size,
@@ -42,63 +41,63 @@ static unipool_wait_result wait_and_release(unipool_pool_state *pool, size_t siz
   unipool_collect(pool, true);
   unipool_release(pool, waited.passed, UNIPOOL_GRAPH_INPUTS);
   if (waited.result) return waited;
-  unipool_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
-  unipool_give_chunks(pool, UNIPOOL_PLAIN_TOO);
-  unipool_backing_trim_beside(&pool->backing);
-  unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_free_segments(pool, UNIPOOL_PLAIN_TOO);
+  unipool_memory_trim_beside(&pool->memory);
+  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
   return waited;
 }
 
 /* Each reclaimer says whether it may have freed anything. */
 
-static bool take_what_has_finished(shortage *now) {
+static bool take_what_has_finished(recovery *now) {
   unipool_release_finished(now->pool);
   return true;
 }
 
-static bool wait_for_the_rest(shortage *now) {
+static bool wait_for_the_rest(recovery *now) {
   now->waited = wait_and_release(now->pool, now->size, now->deadline);
   return true;
 }
 
 /* It may wait for the device with no time limit, so not for one that is stuck. */
-static bool ask_adapters(shortage *now) {
+static bool ask_adapters(recovery *now) {
   void (*reclaim)(void) = adapters_reclaimer;
   if (!reclaim || now->waited.result) return false;
   reclaim();
   return true;
 }
 
-static bool trim_driver_pool(shortage *now) {
+static bool trim_driver_pool(recovery *now) {
   unipool_trim_to(now->pool, 0);
   return true;
 }
 
-static bool ask_neighbours(shortage *now) {
+static bool ask_neighbours(recovery *now) {
   return unipool_features.neighbours.reclaim &&
-         unipool_features.neighbours.reclaim(now->pool, now->size, &now->plea);
+         unipool_features.neighbours.reclaim(now->pool, now->size, &now->request);
 }
 
-/* A hopeless last try would map the rest of the card only to give it up again. */
-static bool ask_neighbours_if_hopeless(shortage *now) {
-  const unipool_backing *backing = &now->pool->backing;
-  unipool_totals totals = unipool_backing_totals(backing);
+/* A hopeless last try would map the rest of the device only to give it up again. */
+static bool ask_neighbours_if_hopeless(recovery *now) {
+  const unipool_memory *memory = &now->pool->memory;
+  unipool_totals totals = unipool_memory_totals(memory);
   uint64_t idle = unipool_pool_idle(now->pool) + totals.reserved - totals.used;
-  return now->size > idle + unipool_backing_room(backing) && ask_neighbours(now);
+  return now->size > idle + unipool_memory_room(memory) && ask_neighbours(now);
 }
 
 /* What they free is taken in the next round, in which the neighbours' memory may be enough. */
-static bool ask_program(shortage *now) {
+static bool ask_program(recovery *now) {
   const unipool_counters *counters = &now->pool->counters;
   uint64_t before = unipool_counters_live(counters, UNIPOOL_ALL_OWNERS);
   if (!unipool_callbacks_run(now->pool, now->size)) return false;
   now->program_gave = unipool_counters_live(counters, UNIPOOL_ALL_OWNERS) < before;
-  if (now->program_gave) now->plea = (unipool_plea){0};
+  if (now->program_gave) now->request = (unipool_neighbour_request){0};
   return true;
 }
 
 static const struct {
-  bool (*reclaim)(shortage *);
+  bool (*reclaim)(recovery *);
   unipool_effort then;
   bool on_the_host_too;
 } reclaimers[] = {
@@ -111,10 +110,10 @@ static const struct {
     {ask_program, UNIPOOL_IF_ROOM},
 };
 
-static unipool_status try_again(shortage *now, unipool_effort effort, unipool_retry *retry,
+static unipool_status try_again(recovery *now, unipool_effort effort, unipool_retry *retry,
                                 void *argument) {
   return effort == UNIPOOL_LAST_TRY && unipool_features.neighbours.last_try
-             ? unipool_features.neighbours.last_try(now->pool, now->size, &now->plea, retry,
+             ? unipool_features.neighbours.last_try(now->pool, now->size, &now->request, retry,
                                                     argument)
              : retry(now->pool, effort, argument);
 }
@@ -122,24 +121,24 @@ static unipool_status try_again(shortage *now, unipool_effort effort, unipool_re
 /* The live bytes do not show a free that another thread's allocation has made up for. */
 static bool more_was_freed(unipool_pool_state *pool, uint64_t live_before) {
   return unipool_counters_live(&pool->counters, UNIPOOL_ALL_OWNERS) < live_before ||
-         pool->heap.releasable || pool->backing.confining || pool->order.pending.bytes ||
+         pool->heap.releasable || pool->memory.confining || pool->order.pending.bytes ||
          pool->order.captures.deaths;
 }
 
 unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_retry *retry,
                                void *argument) {
-  pool->shortages.retries++;
-  shortage now = {.pool = pool, .size = size, .deadline = unipool_deadline(UINT64_MAX)};
+  pool->oom.retries++;
+  recovery now = {.pool = pool, .size = size, .deadline = unipool_deadline(UINT64_MAX)};
   for (int round = 0; round < UNIPOOL_RECOVERY_ROUNDS; round++) {
     uint64_t live = unipool_counters_live(&pool->counters, UNIPOOL_ALL_OWNERS);
     for (size_t index = 0; index < sizeof reclaimers / sizeof *reclaimers; index++) {
-      bool applies = !pool->backing.on_the_host || reclaimers[index].on_the_host_too;
+      bool applies = !pool->memory.on_the_host || reclaimers[index].on_the_host_too;
       if (!applies || !reclaimers[index].reclaim(&now)) continue;
       unipool_status status = try_again(&now, reclaimers[index].then, retry, argument);
       if (status != UNIPOOL_OUT_OF_MEMORY || now.waited.interrupted) return status;
     }
     /* Another process that was short may have got in between a neighbour's gift and our try. */
-    bool outrun = now.plea.helped && !now.plea.over;
+    bool outrun = now.request.helped && !now.request.over;
     if (now.waited.result || !(outrun || now.program_gave || more_was_freed(pool, live))) break;
     now.program_gave = false;
   }
@@ -149,21 +148,21 @@ unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_re
 
 /* The driver trims what another of its users has freed only once that user has synchronized, or
  * once the memory has passed through our stream. */
-static void trim_for_outsiders(unipool_pool_state *pool) {
-  unipool_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
-  uint64_t unsettled = pool->backing.confining ? 0 : idle_at_the_driver(pool);
+static void trim_for_unrouted(unipool_pool_state *pool) {
+  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  uint64_t unsettled = pool->memory.confining ? 0 : idle_at_the_driver(pool);
   if (unsettled) {
-    unipool_backing_reserve(&pool->backing, unsettled);
-    unipool_backing_trim(&pool->backing, 0);
+    unipool_memory_reserve(&pool->memory, unsettled);
+    unipool_memory_trim(&pool->memory, 0);
   }
-  unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
 }
 
 unipool_status unipool_recovery_trim(unipool_pool_state *pool) {
   CUresult result = wait_and_release(pool, SIZE_MAX, unipool_deadline(UINT64_MAX)).result;
   /* Natively, freeing pinned memory waits for kernels that nobody has recorded. */
-  if (!result || !pool->backing.on_the_host) UNIPOOL_TRY(unipool_trim_to(pool, 0));
-  if (!result) trim_for_outsiders(pool);
+  if (!result || !pool->memory.on_the_host) UNIPOOL_TRY(unipool_trim_to(pool, 0));
+  if (!result) trim_for_unrouted(pool);
   return result == CUDA_ERROR_NOT_READY ? UNIPOOL_OK
                                         : unipool_driver_status(result, "waiting for the device");
 }

@@ -5,33 +5,33 @@
 #include "lib/core/support/message.h"
 
 unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
-  unipool_totals totals = unipool_backing_totals(&pool->backing);
-  unipool_totals peaks = unipool_backing_peaks(&pool->backing);
-  unipool_lane_totals lanes = unipool_lanes_totals(&pool->lanes);
+  unipool_totals totals = unipool_memory_totals(&pool->memory);
+  unipool_totals peaks = unipool_memory_peaks(&pool->memory);
+  unipool_cache_totals caches = unipool_caches_totals(&pool->caches);
   const _Atomic uint64_t *idle = pool->heap.idle;
   unipool_stats stats = {
-      .device_total = pool->backing.total,
+      .device_total = pool->memory.total,
       .reserved = totals.reserved,
       .reserved_peak = unipool_max(peaks.reserved, totals.reserved),
       .used = totals.used,
       .used_peak = unipool_max(peaks.used, totals.used),
       .allocated = unipool_counters_live(&pool->counters, UNIPOOL_ALL_OWNERS),
       .allocated_peak = pool->counters.peaks[UNIPOOL_ALL_OWNERS],
-      .cached = lanes.binned + idle[UNIPOOL_FOR_A_STREAM] + idle[UNIPOOL_FOR_ANYONE],
+      .cached = caches.binned + idle[UNIPOOL_FOR_A_STREAM] + idle[UNIPOOL_FOR_ANYONE],
       .pending = idle[UNIPOOL_FOR_A_GRAPH] + idle[UNIPOOL_FOR_NOBODY] + pool->order.pending.bytes +
                  pool->order.captures.held,
-      .outside = unipool_backing_outside(&pool->backing, totals),
-      .spilled = pool->backing.spilled,
+      .outside = unipool_memory_outside(&pool->memory, totals),
+      .spilled = pool->memory.spilled,
       .limit = pool->settings.limit,
       .release_threshold = pool->settings.threshold,
       .cache_limit = pool->settings.cache_limit,
-      .hits = lanes.hits,
-      .misses = lanes.misses,
-      .retries = pool->shortages.retries,
-      .failures = pool->shortages.failures,
-      .spills = pool->shortages.spills,
+      .hits = caches.hits,
+      .misses = caches.misses,
+      .retries = pool->oom.retries,
+      .failures = pool->oom.failures,
+      .spills = pool->oom.spills,
   };
-  stats.rounding = unipool_excess(pool->backing.on_card + pool->backing.plain + stats.spilled,
+  stats.rounding = unipool_excess(pool->memory.in_segments + pool->memory.plain + stats.spilled,
                                   stats.allocated + stats.cached + stats.pending);
   return stats;
 }
@@ -40,8 +40,8 @@ unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
 uint64_t unipool_stats_available(unipool_pool_state *pool, const unipool_stats *stats) {
   unipool_vacancy vacancy = unipool_heap_vacancy(&pool->heap);
   uint64_t reclaimable = stats->cached + pool->order.pending.bytes;
-  uint64_t kept = unipool_excess(stats->used, unipool_min(vacancy.whole_chunks, reclaimable));
-  /* The driver cannot lend the rest of a granule that a kept chunk lies in. */
+  uint64_t kept = unipool_excess(stats->used, unipool_min(vacancy.whole_segments, reclaimable));
+  /* The driver cannot lend the rest of a granule that a kept segment lies in. */
   uint64_t room = unipool_excess(stats->device_free + stats->reserved, kept);
   uint64_t stranded = unipool_max(vacancy.stranded, kept ? UNIPOOL_GRANULE : 0);
   room = unipool_excess(room, stranded) / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
@@ -61,7 +61,7 @@ void unipool_stats_mention_parts(const unipool_pool_state *pool, const unipool_s
   for (int owner = 0; owner < unipool_owner_count(); owner++) {
     mention(unipool_owner_name(owner), unipool_counters_live(&pool->counters, owner), &mentioned);
   }
-  mention(unipool_outsiders().text, stats->outside, &mentioned);
+  mention(unipool_unrouted_label().text, stats->outside, &mentioned);
   mention("cached in pieces too small or still busy", stats->cached, &mentioned);
   mention("held for graphs or running work", stats->pending, &mentioned);
   mention("idle in the driver's pool", stats->reserved - stats->used, &mentioned);
@@ -69,17 +69,17 @@ void unipool_stats_mention_parts(const unipool_pool_state *pool, const unipool_s
 }
 
 static void count_spilled(const unipool_block *block, void *by_owner) {
-  if (block->chunk->source->spills && unipool_block_is_live(block))
+  if (block->segment->source->spills && unipool_block_is_live(block))
     ((uint64_t *)by_owner)[UNIPOOL_PEEK(block->owner)] += UNIPOOL_PEEK(block->requested);
 }
 
 uint64_t unipool_stats_spilled(unipool_pool_state *pool, unipool_owner owner) {
   uint64_t by_owner[UNIPOOL_MAX_OWNERS] = {0};
-  if (pool->backing.spilled) unipool_heap_visit(&pool->heap, count_spilled, by_owner);
+  if (pool->memory.spilled) unipool_heap_visit(&pool->heap, count_spilled, by_owner);
   return by_owner[owner];
 }
 
-void unipool_stats_explain_shortage(unipool_pool_state *pool, const unipool_request *request) {
+void unipool_stats_explain_oom(unipool_pool_state *pool, const unipool_request *request) {
   unipool_stats stats = unipool_stats_gather(pool);
   size_t free_bytes = 0;
   size_t total = 0;

@@ -11,7 +11,7 @@ unipool_stats unipool_stats_gather(const unipool_pool_state *pool);
 uint64_t unipool_stats_available(unipool_pool_state *pool, const unipool_stats *stats);
 
 /* Sets the thread's message. */
-void unipool_stats_explain_shortage(unipool_pool_state *pool, const unipool_request *request);
+void unipool_stats_explain_oom(unipool_pool_state *pool, const unipool_request *request);
 
 /* Appends how much the pool holds, and for whom, to the thread's message. */
 void unipool_stats_mention_parts(const unipool_pool_state *pool, const unipool_stats *stats);

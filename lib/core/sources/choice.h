@@ -5,10 +5,10 @@
 #include "lib/core/sources/memory.h"
 
 /* Needs a scope. */
-unipool_status unipool_backing_open(unipool_backing *backing, const unipool_device *device);
+unipool_status unipool_memory_open(unipool_memory *memory, const unipool_device *device);
 
 /* Sets `confines`, if a pool that is made for the purpose shows it. Needs a scope, and room. */
-void unipool_backing_test_confinement(unipool_backing *backing);
+void unipool_memory_test_confinement(unipool_memory *memory);
 
 /* Whether `ulimit -v` allows pools that can hold so much in all. */
 bool unipool_has_addresses_for_pools(uint64_t bytes);

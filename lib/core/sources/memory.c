@@ -11,12 +11,12 @@ uint64_t unipool_pool_counter(CUmemoryPool pool, CUmemPool_attribute which, uint
   return counted && !unipool_cuda.pool_get(pool, which, &value) ? value : otherwise;
 }
 
-CUresult unipool_backing_set_threshold(const unipool_backing *backing, cuuint64_t threshold) {
+CUresult unipool_memory_set_threshold(const unipool_memory *memory, cuuint64_t threshold) {
   CUresult result = CUDA_SUCCESS;
-  if (backing->pool)
-    result = unipool_cuda.pool_set(backing->pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
-  if (!result && backing->beside)
-    result = unipool_cuda.pool_set(backing->beside, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
+  if (memory->pool)
+    result = unipool_cuda.pool_set(memory->pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
+  if (!result && memory->beside)
+    result = unipool_cuda.pool_set(memory->beside, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
   return result;
 }
 
@@ -26,31 +26,31 @@ static unipool_totals totals_of(CUmemoryPool pool, uint64_t known) {
   return (unipool_totals){unipool_max(reserved, used), used};
 }
 
-unipool_totals unipool_backing_totals(const unipool_backing *backing) {
-  unipool_totals own = totals_of(backing->pool, backing->on_card);
-  unipool_totals beside = totals_of(backing->beside, 0);
-  uint64_t plain = backing->plain;
+unipool_totals unipool_memory_totals(const unipool_memory *memory) {
+  unipool_totals own = totals_of(memory->pool, memory->in_segments);
+  unipool_totals beside = totals_of(memory->beside, 0);
+  uint64_t plain = memory->plain;
   return (unipool_totals){own.reserved + beside.reserved + plain, own.used + beside.used + plain};
 }
 
-void unipool_backing_note_peaks(unipool_backing *backing) {
-  if (!backing->plain &&
-      !unipool_pool_counter(backing->beside, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0))
+void unipool_memory_note_peaks(unipool_memory *memory) {
+  if (!memory->plain &&
+      !unipool_pool_counter(memory->beside, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0))
     return;
-  unipool_totals totals = unipool_backing_totals(backing);
-  unipool_peak_raise(&backing->joint_reserved_peak, totals.reserved);
-  unipool_peak_raise(&backing->joint_used_peak, totals.used);
+  unipool_totals totals = unipool_memory_totals(memory);
+  unipool_peak_raise(&memory->joint_reserved_peak, totals.reserved);
+  unipool_peak_raise(&memory->joint_used_peak, totals.used);
 }
 
-static uint64_t peak(const unipool_backing *backing, CUmemPool_attribute which, uint64_t joint) {
-  return unipool_max(unipool_pool_counter(backing->pool, which, backing->on_card_peak),
-                     unipool_max(unipool_pool_counter(backing->beside, which, 0), joint));
+static uint64_t peak(const unipool_memory *memory, CUmemPool_attribute which, uint64_t joint) {
+  return unipool_max(unipool_pool_counter(memory->pool, which, memory->in_segments_peak),
+                     unipool_max(unipool_pool_counter(memory->beside, which, 0), joint));
 }
 
-unipool_totals unipool_backing_peaks(const unipool_backing *backing) {
+unipool_totals unipool_memory_peaks(const unipool_memory *memory) {
   return (unipool_totals){
-      peak(backing, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, backing->joint_reserved_peak),
-      peak(backing, CU_MEMPOOL_ATTR_USED_MEM_HIGH, backing->joint_used_peak)};
+      peak(memory, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, memory->joint_reserved_peak),
+      peak(memory, CU_MEMPOOL_ATTR_USED_MEM_HIGH, memory->joint_used_peak)};
 }
 
 static CUresult reset_peaks_of(CUmemoryPool pool) {
@@ -60,25 +60,25 @@ static CUresult reset_peaks_of(CUmemoryPool pool) {
   return result ? result : unipool_cuda.pool_set(pool, CU_MEMPOOL_ATTR_USED_MEM_HIGH, &zero);
 }
 
-unipool_status unipool_backing_reset_peaks(unipool_backing *backing) {
-  backing->on_card_peak = backing->on_card;
-  backing->joint_reserved_peak = backing->joint_used_peak = 0;
-  CUresult result = reset_peaks_of(backing->pool);
-  if (!result) result = reset_peaks_of(backing->beside);
+unipool_status unipool_memory_reset_peaks(unipool_memory *memory) {
+  memory->in_segments_peak = memory->in_segments;
+  memory->joint_reserved_peak = memory->joint_used_peak = 0;
+  CUresult result = reset_peaks_of(memory->pool);
+  if (!result) result = reset_peaks_of(memory->beside);
   return unipool_driver_status(result, "resetting the pool's peaks");
 }
 
-uint64_t unipool_backing_room(const unipool_backing *backing) {
+uint64_t unipool_memory_room(const unipool_memory *memory) {
   /* The system makes room by dropping its caches, so what it calls free says little. */
-  if (backing->on_the_host)
-    return unipool_excess(backing->total, unipool_backing_totals(backing).reserved);
+  if (memory->on_the_host)
+    return unipool_excess(memory->total, unipool_memory_totals(memory).reserved);
   size_t free_bytes = 0;
   size_t total = 0;
-  return unipool_cuda.memory_info(&free_bytes, &total) ? backing->device->total : free_bytes;
+  return unipool_cuda.memory_info(&free_bytes, &total) ? memory->device->total : free_bytes;
 }
 
-CUresult unipool_backing_allow_reuse(const unipool_backing *backing, unipool_reuse reuse) {
-  CUmemoryPool pool = backing->pool;
+CUresult unipool_memory_allow_reuse(const unipool_memory *memory, unipool_reuse reuse) {
+  CUmemoryPool pool = memory->pool;
   int finished = reuse != UNIPOOL_NO_REUSE;
   int any = reuse == UNIPOOL_ANY_REUSE;
   CUresult result =
@@ -97,66 +97,67 @@ static void discard(CUdeviceptr address, CUstream stream) {
 }
 
 /* A query shows that the memory is ready, and unlike a synchronization it releases nothing. */
-static CUresult take_from_pool(const unipool_backing *backing, CUdeviceptr *address, size_t size,
+static CUresult take_from_pool(const unipool_memory *memory, CUdeviceptr *address, size_t size,
                                CUstream stream) {
-  bool confining = backing->confining;
+  bool confining = memory->confining;
   CUresult result =
-      confining ? CUDA_SUCCESS : unipool_backing_allow_reuse(backing, UNIPOOL_FINISHED_REUSE);
-  if (!result) result = unipool_cuda.pool_alloc(address, size, backing->pool, stream);
-  if (!confining) unipool_backing_allow_reuse(backing, UNIPOOL_ANY_REUSE);
+      confining ? CUDA_SUCCESS : unipool_memory_allow_reuse(memory, UNIPOOL_FINISHED_REUSE);
+  if (!result) result = unipool_cuda.pool_alloc(address, size, memory->pool, stream);
+  if (!confining) unipool_memory_allow_reuse(memory, UNIPOOL_ANY_REUSE);
   if (result) return result;
   while ((result = unipool_cuda.stream_query(stream)) == CUDA_ERROR_NOT_READY) sched_yield();
   if (result) discard(*address, stream);
   return result;
 }
 
-/* By itself the driver moves idle memory between pools only on a card that is full. */
-static void draw_on_default_pool(const unipool_backing *backing, size_t size) {
-  unipool_totals beside = totals_of(backing->beside, 0);
+/* By itself the driver moves idle memory between pools only on a device that is full. */
+static void draw_on_default_pool(const unipool_memory *memory, size_t size) {
+  unipool_totals beside = totals_of(memory->beside, 0);
   if (beside.reserved - beside.used < UNIPOOL_GRANULE) return;
-  unipool_totals own = totals_of(backing->pool, 0);
+  unipool_totals own = totals_of(memory->pool, 0);
   uint64_t growth =
       unipool_round_up(unipool_excess(size, own.reserved - own.used), UNIPOOL_GRANULE);
-  if (growth) unipool_cuda.pool_trim(backing->beside, unipool_excess(beside.reserved, growth));
+  if (growth) unipool_cuda.pool_trim(memory->beside, unipool_excess(beside.reserved, growth));
 }
 
-static CUresult count_allocated(unipool_backing *backing, unipool_chunk *chunk,
+static CUresult count_allocated(unipool_memory *memory, unipool_segment *segment,
                                 CUdeviceptr address) {
-  chunk->address = address;
-  backing->on_card += chunk->size;
-  unipool_peak_raise(&backing->on_card_peak, backing->on_card);
-  unipool_backing_note_peaks(backing);
+  segment->address = address;
+  memory->in_segments += segment->size;
+  unipool_peak_raise(&memory->in_segments_peak, memory->in_segments);
+  unipool_memory_note_peaks(memory);
   return CUDA_SUCCESS;
 }
 
-static CUresult allocate_from_pool(unipool_backing *backing, unipool_chunk *chunk,
+static CUresult allocate_from_pool(unipool_memory *memory, unipool_segment *segment,
                                    CUstream stream) {
   CUdeviceptr address = 0;
-  draw_on_default_pool(backing, chunk->size);
-  CUresult result = take_from_pool(backing, &address, chunk->size, stream);
-  return result ? result : count_allocated(backing, chunk, address);
+  draw_on_default_pool(memory, segment->size);
+  CUresult result = take_from_pool(memory, &address, segment->size, stream);
+  return result ? result : count_allocated(memory, segment, address);
 }
 
-static CUresult free_to_pool(unipool_backing *backing, const unipool_chunk *chunk,
+static CUresult free_to_pool(unipool_memory *memory, const unipool_segment *segment,
                              CUstream stream) {
-  CUresult result = unipool_cuda.pool_free(chunk->address, stream);
-  if (!result) backing->on_card -= chunk->size;
+  CUresult result = unipool_cuda.pool_free(segment->address, stream);
+  if (!result) memory->in_segments -= segment->size;
   return result;
 }
 
-static CUresult allocate_plain(unipool_backing *backing, unipool_chunk *chunk, CUstream stream) {
+static CUresult allocate_plain(unipool_memory *memory, unipool_segment *segment, CUstream stream) {
   (void)stream;
   CUdeviceptr address = 0;
-  CUresult result = backing->managed
-                        ? unipool_cuda.managed_alloc(&address, chunk->size, CU_MEM_ATTACH_GLOBAL)
-                        : unipool_cuda.plain_alloc(&address, chunk->size);
-  return result ? result : count_allocated(backing, chunk, address);
+  CUresult result = memory->managed
+                        ? unipool_cuda.managed_alloc(&address, segment->size, CU_MEM_ATTACH_GLOBAL)
+                        : unipool_cuda.plain_alloc(&address, segment->size);
+  return result ? result : count_allocated(memory, segment, address);
 }
 
-static CUresult free_plain(unipool_backing *backing, const unipool_chunk *chunk, CUstream stream) {
+static CUresult free_plain(unipool_memory *memory, const unipool_segment *segment,
+                           CUstream stream) {
   (void)stream;
-  CUresult result = unipool_cuda.plain_free(chunk->address);
-  if (!result) backing->on_card -= chunk->size;
+  CUresult result = unipool_cuda.plain_free(segment->address);
+  if (!result) memory->in_segments -= segment->size;
   return result;
 }
 
@@ -164,29 +165,29 @@ const unipool_source unipool_pool_source = {allocate_from_pool, free_to_pool};
 const unipool_source unipool_plain_source = {allocate_plain, free_plain, .free_waits = true};
 const unipool_source unipool_counted_source = {0};
 
-CUresult unipool_backing_settle(const unipool_backing *backing) {
-  return unipool_cuda.stream_sync(backing->device->own_stream);
+CUresult unipool_memory_settle(const unipool_memory *memory) {
+  return unipool_cuda.stream_sync(memory->device->own_stream);
 }
 
-unipool_status unipool_backing_trim(const unipool_backing *backing, uint64_t keep) {
-  if (!backing->pool) return UNIPOOL_OK;
-  unipool_backing_settle(backing);
-  CUresult result = unipool_cuda.pool_trim(backing->pool, keep);
-  if (!result && backing->beside) result = unipool_cuda.pool_trim(backing->beside, 0);
+unipool_status unipool_memory_trim(const unipool_memory *memory, uint64_t keep) {
+  if (!memory->pool) return UNIPOOL_OK;
+  unipool_memory_settle(memory);
+  CUresult result = unipool_cuda.pool_trim(memory->pool, keep);
+  if (!result && memory->beside) result = unipool_cuda.pool_trim(memory->beside, 0);
   return unipool_driver_status(result, "trimming the pool");
 }
 
-void unipool_backing_trim_beside(const unipool_backing *backing) {
-  unipool_totals beside = totals_of(backing->beside, 0);
+void unipool_memory_trim_beside(const unipool_memory *memory) {
+  unipool_totals beside = totals_of(memory->beside, 0);
   size_t idle = (beside.reserved - beside.used) / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
-  unipool_backing other = {.device = backing->device, .pool = backing->beside};
-  if (idle && !unipool_backing_reserve(&other, idle)) unipool_cuda.pool_trim(backing->beside, 0);
+  unipool_memory other = {.device = memory->device, .pool = memory->beside};
+  if (idle && !unipool_memory_reserve(&other, idle)) unipool_cuda.pool_trim(memory->beside, 0);
 }
 
-CUresult unipool_backing_reserve(const unipool_backing *backing, uint64_t bytes) {
+CUresult unipool_memory_reserve(const unipool_memory *memory, uint64_t bytes) {
   CUdeviceptr address = 0;
-  CUresult result = take_from_pool(backing, &address, bytes, backing->device->own_stream);
-  if (!result) discard(address, backing->device->own_stream);
-  unipool_backing_settle(backing);
+  CUresult result = take_from_pool(memory, &address, bytes, memory->device->own_stream);
+  if (!result) discard(address, memory->device->own_stream);
+  unipool_memory_settle(memory);
   return result;
 }

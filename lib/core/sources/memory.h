@@ -7,7 +7,7 @@
 
 /* What one private stream holds: confinement.c. */
 typedef struct unipool_confined {
-  const struct unipool_shelf *home; /* NULL while the stream is not in use */
+  const struct unipool_free_list *home; /* NULL while the stream is not in use */
   uint32_t epoch;
   uint64_t freed_at;   /* the latest stamp of its memory */
   uint64_t bytes;      /* freed on it, less what has been allocated */
@@ -16,27 +16,27 @@ typedef struct unipool_confined {
   uint64_t since;
 } unipool_confined;
 
-typedef struct unipool_backing {
+typedef struct unipool_memory {
   const unipool_device *device;
   const unipool_source *source;
   bool managed;
   bool exportable;
   bool confines;    /* the driver has been seen to */
-  bool on_the_host; /* then the RAM is what "card" means below */
+  bool on_the_host; /* then the RAM is what "device" means below */
   uint64_t total;
   CUmemoryPool pool;
   /* The default pool, where `auto` has passed it over. Libraries may still take from it, so it is
    * counted and trimmed with ours, and gives up its idle memory as ours grows. */
   CUmemoryPool beside;
-  _Atomic uint64_t on_card; /* in our chunks */
-  _Atomic uint64_t on_card_peak;
+  _Atomic uint64_t in_segments; /* in our segments */
+  _Atomic uint64_t in_segments_peak;
   _Atomic uint64_t spilled;
   _Atomic uint64_t plain; /* that its users took themselves; part of the totals */
   _Atomic uint64_t joint_reserved_peak;
   _Atomic uint64_t joint_used_peak;
   atomic_int confining; /* how many private streams are in use */
   unipool_confined confined[UNIPOOL_PRIVATE_STREAMS];
-} unipool_backing;
+} unipool_memory;
 
 typedef struct unipool_totals {
   uint64_t reserved;
@@ -47,23 +47,22 @@ typedef struct unipool_totals {
 uint64_t unipool_pool_counter(CUmemoryPool pool, CUmemPool_attribute which, uint64_t otherwise);
 
 /* The default pool gets it too, or its users would be slow. */
-CUresult unipool_backing_set_threshold(const unipool_backing *backing, cuuint64_t threshold);
+CUresult unipool_memory_set_threshold(const unipool_memory *memory, cuuint64_t threshold);
 
 /* The driver's figures, or our own where it has none. */
-unipool_totals unipool_backing_totals(const unipool_backing *backing);
+unipool_totals unipool_memory_totals(const unipool_memory *memory);
 /* The part of `used` that was taken from the driver's pool without us. */
-static inline uint64_t unipool_backing_outside(const unipool_backing *backing,
-                                               unipool_totals totals) {
-  return unipool_excess(totals.used, backing->on_card + backing->plain);
+static inline uint64_t unipool_memory_outside(const unipool_memory *memory, unipool_totals totals) {
+  return unipool_excess(totals.used, memory->in_segments + memory->plain);
 }
 
 /* The driver keeps the peaks of each pool alone, so call this after growth beside other memory. */
-void unipool_backing_note_peaks(unipool_backing *backing);
-unipool_totals unipool_backing_peaks(const unipool_backing *backing);
-unipool_status unipool_backing_reset_peaks(unipool_backing *backing);
+void unipool_memory_note_peaks(unipool_memory *memory);
+unipool_totals unipool_memory_peaks(const unipool_memory *memory);
+unipool_status unipool_memory_reset_peaks(unipool_memory *memory);
 
-/* What the card has free, outside the pool. It takes some microseconds. */
-uint64_t unipool_backing_room(const unipool_backing *backing);
+/* What the device has free, outside the pool. It takes some microseconds. */
+uint64_t unipool_memory_room(const unipool_memory *memory);
 
 /* How the driver may pass freed memory from one stream to another before a synchronization. Others
  * may share the pool, so it has all its policies except while we need them off. */
@@ -72,28 +71,28 @@ typedef enum unipool_reuse {
   UNIPOOL_FINISHED_REUSE, /* none that makes a stream wait */
   UNIPOOL_ANY_REUSE
 } unipool_reuse;
-CUresult unipool_backing_allow_reuse(const unipool_backing *backing, unipool_reuse reuse);
+CUresult unipool_memory_allow_reuse(const unipool_memory *memory, unipool_reuse reuse);
 
-static inline CUresult unipool_backing_take(unipool_backing *backing, unipool_chunk *chunk,
-                                            CUstream stream) {
-  return chunk->source->allocate(backing, chunk, stream);
+static inline CUresult unipool_memory_allocate(unipool_memory *memory, unipool_segment *segment,
+                                               CUstream stream) {
+  return segment->source->allocate(memory, segment, stream);
 }
 
-static inline CUresult unipool_backing_give(unipool_backing *backing, const unipool_chunk *chunk,
-                                            CUstream stream) {
-  return chunk->source->free(backing, chunk, stream);
+static inline CUresult unipool_memory_free(unipool_memory *memory, const unipool_segment *segment,
+                                           CUstream stream) {
+  return segment->source->free(memory, segment, stream);
 }
 
 /* Releases what was given on our first stream. Until then nobody else can have it. */
-CUresult unipool_backing_settle(const unipool_backing *backing);
+CUresult unipool_memory_settle(const unipool_memory *memory);
 
-unipool_status unipool_backing_trim(const unipool_backing *backing, uint64_t keep);
+unipool_status unipool_memory_trim(const unipool_memory *memory, uint64_t keep);
 
 /* The driver trims what another user of the default pool has freed only once that user has
  * synchronized, or once the memory has passed through our stream. Call it right after a wait. */
-void unipool_backing_trim_beside(const unipool_backing *backing);
+void unipool_memory_trim_beside(const unipool_memory *memory);
 
 /* Has the pool reserve `bytes` more than are in use, and leaves them idle there. */
-CUresult unipool_backing_reserve(const unipool_backing *backing, uint64_t bytes);
+CUresult unipool_memory_reserve(const unipool_memory *memory, uint64_t bytes);
 
 #endif /* UNIPOOL_CORE_SOURCES_MEMORY_H_ */

@@ -1,46 +1,48 @@
-/* A source is one way to get memory from the driver, and a chunk is one allocation from it. */
+/* A source is one way to get memory from the driver, and a segment is one allocation from it. */
 #ifndef UNIPOOL_CORE_SOURCES_SOURCE_H_
 #define UNIPOOL_CORE_SOURCES_SOURCE_H_
 
 #include "lib/core/cuda/device.h"
 
-/* How a chunk is used. Small blocks have chunks of their own, as on the frameworks' allocators. */
-typedef enum unipool_tier {
+/* How a segment is used. Small blocks have segments of their own, as on the frameworks' allocators.
+ */
+typedef enum unipool_segment_kind {
   UNIPOOL_SMALL,
   UNIPOOL_MEDIUM,
   UNIPOOL_GROUP,  /* by a few large blocks that are each under a granule */
   UNIPOOL_SPLIT,  /* by medium and large blocks, where the driver cannot place them */
   UNIPOOL_WHOLE,  /* by one large block at a time, of just its size */
-  UNIPOOL_SINGLE, /* a chunk that holds one block and is never reused */
-  UNIPOOL_TIERS
-} unipool_tier;
+  UNIPOOL_SINGLE, /* a segment that holds one block and is never reused */
+  UNIPOOL_SEGMENT_KINDS
+} unipool_segment_kind;
 
 /* One allocation from the driver. No block spans two, since the driver refuses such copies. */
-typedef struct unipool_chunk {
-  struct unipool_chunk *previous;
-  struct unipool_chunk *next;
+typedef struct unipool_segment {
+  struct unipool_segment *previous;
+  struct unipool_segment *next;
   struct unipool_block *first;
   uintptr_t address;
   size_t size;
   const struct unipool_source *source;
-  _Atomic(unipool_tier) tier;
-  _Atomic size_t vacant; /* its bytes on any shelf but a graph's */
+  _Atomic(unipool_segment_kind) kind;
+  _Atomic size_t vacant; /* its bytes on any free list but a graph's */
   /* It was in use during a capture, so a graph may go on reading what is freed in it. */
   atomic_bool in_a_capture;
-  /* The driver never gives the card back what another process was sent, so we keep it for reuse. */
+  /* The driver never gives the device back what another process was sent, so we keep it for reuse.
+   */
   atomic_bool exported;
   void *handle; /* its source's own */
-} unipool_chunk;
+} unipool_segment;
 
-struct unipool_backing;
+struct unipool_memory;
 
 /* Both functions need a scope, and get one of the device's own streams. Each keeps the pool's count
  * of the bytes that it has handed out. */
 typedef struct unipool_source {
-  /* Fills in the address. It may enlarge the chunk, or leave the request to another source. */
-  CUresult (*allocate)(struct unipool_backing *backing, unipool_chunk *chunk, CUstream stream);
-  /* On failure the caller still has the chunk. */
-  CUresult (*free)(struct unipool_backing *backing, const unipool_chunk *chunk, CUstream stream);
+  /* Fills in the address. It may enlarge the segment, or leave the request to another source. */
+  CUresult (*allocate)(struct unipool_memory *memory, unipool_segment *segment, CUstream stream);
+  /* On failure the caller still has the segment. */
+  CUresult (*free)(struct unipool_memory *memory, const unipool_segment *segment, CUstream stream);
   bool free_waits; /* for the device */
   bool spills;     /* host memory that serves in place of a device's */
 } unipool_source;

@@ -62,7 +62,7 @@ static inline uint64_t unipool_option_value(unipool_option option) {
   return atomic_load_explicit(&unipool_option_values[option], memory_order_relaxed);
 }
 
-/* A size on a card of `total` bytes, or UNIPOOL_AUTO. */
+/* A size on a device of `total` bytes, or UNIPOOL_AUTO. */
 uint64_t unipool_option_bytes(unipool_option option, uint64_t total);
 
 /* Reads the variables, once. Fails for as long as an invalid one has not been overridden. */

@@ -8,7 +8,7 @@
 #include "lib/core/adapter.h"
 #include "lib/core/support/message.h"
 
-enum { NAME_CAPACITY = 32, MAX_OUTSIDERS = 3 };
+enum { NAME_CAPACITY = 32, MAX_UNROUTED = 3 };
 
 #define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
@@ -19,7 +19,7 @@ typedef struct roll {
 } roll;
 
 static roll owners = {1, {"c"}};
-static roll outsiders;
+static roll unrouted;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static int find(const roll *in, const char *name) {
@@ -66,21 +66,21 @@ int unipool_owner_count(void) { return owners.count; }
 
 const char *unipool_owner_name(unipool_owner owner) { return owners.names[owner]; }
 
-void unipool_adapter_name_outsider(const char *name) { enrol(&outsiders, name, MAX_OUTSIDERS); }
+void unipool_adapter_name_unrouted(const char *name) { enrol(&unrouted, name, MAX_UNROUTED); }
 
-bool unipool_outsiders_named(void) { return outsiders.count > 0; }
+bool unipool_unrouted_named(void) { return unrouted.count > 0; }
 
-unipool_label unipool_outsiders(void) {
+unipool_label unipool_unrouted_label(void) {
   unipool_label label;
   size_t length = 0;
-  for (int index = 0, count = outsiders.count; index < count; index++) {
+  for (int index = 0, count = unrouted.count; index < count; index++) {
     length += (size_t)snprintf(label.text + length, sizeof label.text - length, "%s+",
-                               outsiders.names[index]);
+                               unrouted.names[index]);
   }
   snprintf(label.text + length, sizeof label.text - length, "other");
   return label;
 }
 
-_Thread_local const char *unipool_asker;
+_Thread_local const char *unipool_requester;
 
-const char *unipool_adapter_asker(void) { return unipool_asker; }
+const char *unipool_adapter_requester(void) { return unipool_requester; }

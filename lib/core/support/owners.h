@@ -16,11 +16,11 @@ typedef struct unipool_label {
 } unipool_label;
 
 /* Who may hold the pool's memory without unipool, such as "solver+other". */
-unipool_label unipool_outsiders(void);
+unipool_label unipool_unrouted_label(void);
 
-bool unipool_outsiders_named(void);
+bool unipool_unrouted_named(void);
 
-/* The owner whose request this thread is serving: see unipool_adapter_asker. */
-extern _Thread_local const char *unipool_asker;
+/* The owner whose request this thread is serving: see unipool_adapter_requester. */
+extern _Thread_local const char *unipool_requester;
 
 #endif /* UNIPOOL_CORE_SUPPORT_OWNERS_H_ */

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Marks a size as a share of the card, in millionths. */
+/* Marks a size as a share of the device, in millionths. */
 #define UNIPOOL_SHARE (UINT64_C(1) << 63)
 
 const char *unipool_parse_size(const char *text, uint64_t *size);

@@ -19,30 +19,30 @@
 /* The frameworks' own bounds. Programs can count on a small request not taking a larger block. */
 #define UNIPOOL_LARGEST_SMALL UNIPOOL_MIB
 #define UNIPOOL_LARGEST_MEDIUM (10 * UNIPOOL_MIB)
-/* A lane's slabs double in size, so that a stream with one tiny block holds little. */
+/* A stream cache's slabs double in size, so that a stream with one tiny block holds little. */
 #define UNIPOOL_FIRST_SLAB (64 * UNIPOOL_KIB)
 #define UNIPOOL_LARGEST_SLAB (2 * UNIPOOL_MIB)
-/* Under a limit, a chunk for small or medium blocks is at most this part of it. */
-#define UNIPOOL_SHARED_CHUNKS_PER_LIMIT 64
-/* A lane's bins are merged before it takes a slab, once they hold this part of the small chunks.
- * Sizes that vary at random need about a twelfth to keep hitting. */
+/* Under a limit, a segment for small or medium blocks is at most this part of it. */
+#define UNIPOOL_SHARED_SEGMENTS_PER_LIMIT 64
+/* A stream cache's bins are merged before it takes a slab, once they hold this part of the small
+ * segments. Sizes that vary at random need about a twelfth to keep hitting. */
 #define UNIPOOL_BINNED_PART 8
-/* A free looks at the cache's bound each time its lane's bins have grown by this much. */
+/* A free looks at the cache's bound each time its stream cache's bins have grown by this much. */
 #define UNIPOOL_BIN_STEP (8 * UNIPOOL_MIB)
 
 /* Driver 580 crashes a process that imports an allocation of more than about 164 granules. */
 #define UNIPOOL_LARGEST_EXPORT (160 * UNIPOOL_GRANULE)
 
-/* The pool gets addresses for twice this many cards. With the driver's own choice, of one,
- * scattered blocks can use them up while the card is nearly empty. */
-#define UNIPOOL_CARDS_OF_ADDRESSES 8
+/* The pool gets addresses for twice this many devices. With the driver's own choice, of one,
+ * scattered blocks can use them up while the device is nearly empty. */
+#define UNIPOOL_DEVICES_OF_ADDRESSES 8
 
 /* Markers and events */
 
 /* How long a marker is given to come back, in case the device is idle. */
-#define UNIPOOL_GLANCE (15 * UNIPOOL_MICROSECOND)
+#define UNIPOOL_POLL (15 * UNIPOOL_MICROSECOND)
 /* After finding the device busy, requests do not look again for this long. */
-#define UNIPOOL_BETWEEN_GLANCES (500 * UNIPOOL_MICROSECOND)
+#define UNIPOOL_BETWEEN_POLLS (500 * UNIPOOL_MICROSECOND)
 /* Markers thin out once this many have stayed away. */
 #define UNIPOOL_MOST_MARKERS 50000
 /* Events that are kept for each device. A step's worth of copies seldom needs more at once. */
@@ -50,26 +50,26 @@
 
 /* Release */
 
-/* So many lanes can have memory confined at once. A multiple of the driver's 8 hardware queues, so
- * that the program's own streams get the ones that they would have had. */
+/* So many stream caches can have memory confined at once. A multiple of the driver's 8 hardware
+ * queues, so that the program's own streams get the ones that they would have had. */
 #define UNIPOOL_PRIVATE_STREAMS 16
 /* The default bound on the cache, in percent. It holds all that a step frees if that is so little
  * that a call to the driver for each block would show. */
 #define UNIPOOL_CACHE_PERCENT 3
-/* A lane's own memory is released for it only when that and the request make up this part of the
- * pool. The driver would otherwise remap it at every request. With a half, the worst of the
+/* A stream cache's own memory is released for it only when that and the request make up this part
+ * of the pool. The driver would otherwise remap it at every request. With a half, the worst of the
  * recorded jobs holds 6% more. */
 #define UNIPOOL_SLACK_PART 16
 /* Memory that has lain idle this long is released, for libraries that cannot ask. */
 #define UNIPOOL_IDLE_TIME (300 * UNIPOOL_MILLISECOND)
-/* A lane that goes on allocating keeps up to this part of the pool idle, for its gaps. */
+/* A stream cache that goes on allocating keeps up to this part of the pool idle, for its gaps. */
 #define UNIPOOL_UNNEEDED_PART 4
 /* An integrated GPU's memory is the system's, so the pool keeps only this part of it. */
 #define UNIPOOL_INTEGRATED_PART 16
 
 /* Shortages */
 
-/* Even with wait=0, a shortage gives the device a moment. */
+/* Even with wait=0, an out-of-memory request gives the device a moment. */
 #define UNIPOOL_SHORTEST_WAIT (50 * UNIPOOL_MILLISECOND)
 /* A wait this long is reported. */
 #define UNIPOOL_LONG_WAIT (30 * UNIPOOL_SECOND)

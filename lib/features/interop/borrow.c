@@ -72,7 +72,7 @@ static void hear(unipool_stream stream, news what, uint32_t user) {
   if (!*at && (*at = calloc(1, sizeof **at))) (*at)->view.stream = stream;
   known_stream *known = *at;
   incomplete |= !known;
-  if (!known || update(known, what, user)) unipool_loans_fence();
+  if (!known || update(known, what, user)) unipool_lent_require_markers();
   if (known && !known->made && !known->wrappers) {
     *at = known->next;
     free(known);
@@ -95,7 +95,7 @@ void unipool_adapter_stream_unwrapped(unipool_stream stream) { hear(stream, UNWR
 void unipool_adapter_streams_last(unipool_owner owner, bool last) {
   if (!enter()) return;
   lasting_owners = last ? lasting_owners | bit_of(owner) : lasting_owners & ~bit_of(owner);
-  if (!last) unipool_loans_fence();
+  if (!last) unipool_lent_require_markers();
   leave();
 }
 
@@ -140,12 +140,12 @@ static bool cover_known(unipool_pool_state *pool, unipool_block *block, unipool_
   return true;
 }
 
-static bool cover_lanes(unipool_pool_state *pool, unipool_block *block, unipool_owner borrower) {
+static bool cover_caches(unipool_pool_state *pool, unipool_block *block, unipool_owner borrower) {
   bool found = false;
-  for (int index = 1, count = pool->lanes.in_use; index < count; index++) {
+  for (int index = 1, count = pool->caches.in_use; index < count; index++) {
     /* With this owner's part taken out, what is left of its own key is the stream's handle. */
-    uint64_t key = unipool_lane_key(UNIPOOL_PEEK(pool->lanes.keys[index]), borrower);
-    if (key >= unipool_lane_key(0, 1)) continue;
+    uint64_t key = unipool_cache_key(UNIPOOL_PEEK(pool->caches.keys[index]), borrower);
+    if (key >= unipool_cache_key(0, 1)) continue;
     if (!key || key % 2 || !cover(pool, block, (unipool_stream)key)) return false;
     found = true;
   }
@@ -155,28 +155,28 @@ static bool cover_lanes(unipool_pool_state *pool, unipool_block *block, unipool_
 /* The block's own stream, if that is known to be alive and to be the same to every thread. */
 static bool find_own(unipool_stream_view *own, unipool_pool_state *pool, unipool_block *block) {
   unipool_stream stream = UNIPOOL_PEEK(block->stream);
-  unipool_lane *lane = block->lane;
-  unipool_lane_lock(lane);
-  bool permanent = lane->permanent && lane->epoch == block->epoch;
-  uint64_t key = lane->key;
-  unipool_lane_unlock(lane);
+  unipool_stream_cache *cache = block->cache;
+  unipool_cache_lock(cache);
+  bool permanent = cache->permanent && cache->epoch == block->epoch;
+  uint64_t key = cache->key;
+  unipool_cache_unlock(cache);
   unipool_owner owner = UNIPOOL_PEEK(block->owner);
   return stream != CU_STREAM_PER_THREAD &&
          (permanent || lasting_owners & bit_of(owner) || is_made(stream)) &&
-         examine(own, pool, stream) && key == unipool_lane_key(own->key, owner);
+         examine(own, pool, stream) && key == unipool_cache_key(own->key, owner);
 }
 
 static void end_lending(unipool_pool_state *pool, unipool_block *block, bool covered) {
   unipool_stream_view own;
-  block->needs_fence |= !covered;
-  if (unipool_loans_pile_up(pool) && find_own(&own, pool, block))
-    unipool_loans_recall(pool, block, &own);
+  block->needs_marker |= !covered;
+  if (unipool_lent_pile_up(pool) && find_own(&own, pool, block))
+    unipool_lent_recall(pool, block, &own);
   unipool_block_publish(block);
 }
 
 void unipool_adapter_lend(const void *address, unipool_stream named, unipool_owner lender) {
   if (!enter()) return;
-  unipool_block *block = unipool_loans_open(address);
+  unipool_block *block = unipool_lent_open(address);
   if (block) {
     unipool_pool_state *pool = unipool_pool_started(block->device);
     end_lending(pool, block, cover_known(pool, block, named, lender));
@@ -186,11 +186,11 @@ void unipool_adapter_lend(const void *address, unipool_stream named, unipool_own
 
 void unipool_adapter_lend_to(const void *address, unipool_owner borrower) {
   if (!enter()) return;
-  unipool_block *block = unipool_loans_open(address);
+  unipool_block *block = unipool_lent_open(address);
   if (block) {
     unipool_pool_state *pool = unipool_pool_started(block->device);
-    block->needs_fence |=
-        !(lasting_owners & bit_of(borrower) && cover_lanes(pool, block, borrower));
+    block->needs_marker |=
+        !(lasting_owners & bit_of(borrower) && cover_caches(pool, block, borrower));
     unipool_block_publish(block);
   }
   leave();
@@ -198,7 +198,7 @@ void unipool_adapter_lend_to(const void *address, unipool_owner borrower) {
 
 void unipool_adapter_lend_blindly(const void *address) {
   if (!enter()) return;
-  unipool_block *block = unipool_loans_open(address);
+  unipool_block *block = unipool_lent_open(address);
   if (block) end_lending(unipool_pool_started(block->device), block, false);
   leave();
 }

@@ -1,6 +1,6 @@
-/* Hand-over: a block that is lent to another framework is reused only after that framework's work.
- * See docs/hand-over.md. Nothing here fails or waits for the device: in any doubt a block is reused
- * only behind a fence. */
+/* Zero-copy interop: a block that is lent to another framework is reused only after that
+ * framework's work. See docs/hand-over.md. Nothing here fails or waits for the device: in any doubt
+ * a block is reused only behind a marker. */
 #ifndef UNIPOOL_FEATURES_INTEROP_BORROW_H_
 #define UNIPOOL_FEATURES_INTEROP_BORROW_H_
 

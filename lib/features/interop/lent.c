@@ -3,7 +3,7 @@
 #include "lib/core/api/inspect.h"
 #include "lib/core/heap/table.h"
 
-/* A loop lends the same few addresses again and again. A full list costs its live blocks a fence.
+/* A loop lends the same few addresses again and again. A full list costs its live blocks a marker.
  */
 enum { SLOT_BITS = 12, SLOTS = 1 << SLOT_BITS, MOST_LISTED = SLOTS / 2 };
 
@@ -23,12 +23,12 @@ static uintptr_t *slot_of(const unipool_block *block) {
   return &addresses[index];
 }
 
-void unipool_loans_fence(void) {
+void unipool_lent_require_markers(void) {
   for (uintptr_t *slot = addresses; listed; slot++) {
     if (!*slot) continue;
     unipool_block *block = unipool_table_claim((void *)*slot);
     if (block) {
-      block->needs_fence = true;
+      block->needs_marker = true;
       unipool_block_publish(block);
     }
     *slot = 0;
@@ -36,11 +36,11 @@ void unipool_loans_fence(void) {
   }
 }
 
-unipool_block *unipool_loans_open(const void *address) {
-  if (listed == MOST_LISTED) unipool_loans_fence();
+unipool_block *unipool_lent_open(const void *address) {
+  if (listed == MOST_LISTED) unipool_lent_require_markers();
   unipool_block *block = unipool_claim_around(address);
   if (!block) return NULL;
-  if (block->needs_fence) {
+  if (block->needs_marker) {
     unipool_block_publish(block);
     return NULL;
   }
@@ -50,7 +50,7 @@ unipool_block *unipool_loans_open(const void *address) {
   return block;
 }
 
-bool unipool_loans_pile_up(const unipool_pool_state *pool) {
+bool unipool_lent_pile_up(const unipool_pool_state *pool) {
   return UNIPOOL_PEEK(pool->order.pending.bytes) > LEFT_TO_EVENTS;
 }
 
@@ -63,7 +63,7 @@ static bool wait_for(const unipool_block *freed, unipool_stream stream) {
   return true;
 }
 
-static bool is_loan_beside(const unipool_block *freed, const unipool_block *block) {
+static bool was_lent_beside(const unipool_block *freed, const unipool_block *block) {
   return freed->home == block->home && freed->epoch == block->epoch && *slot_of(freed);
 }
 
@@ -72,11 +72,11 @@ static void recall(unipool_pool_state *pool, const unipool_block *block, unipool
   unipool_pending_collect(pending, &pool->heap);
   uint64_t newer = 0;
   for (const unipool_block *freed = pending->oldest; freed; freed = freed->next) {
-    if (is_loan_beside(freed, block)) newer += freed->size;
+    if (was_lent_beside(freed, block)) newer += freed->size;
   }
   bool any = false;
   for (unipool_block *freed = pending->oldest; freed; freed = freed->next) {
-    if (!is_loan_beside(freed, block)) continue;
+    if (!was_lent_beside(freed, block)) continue;
     newer -= freed->size;
     if (newer < LEFT_TO_EVENTS || !wait_for(freed, stream)) break;
     unipool_pending_forget_streams(freed);
@@ -85,15 +85,15 @@ static void recall(unipool_pool_state *pool, const unipool_block *block, unipool
   if (any) unipool_pending_collect(pending, &pool->heap);
 }
 
-void unipool_loans_recall(unipool_pool_state *pool, const unipool_block *block,
-                          const unipool_stream_view *own) {
+void unipool_lent_recall(unipool_pool_state *pool, const unipool_block *block,
+                         const unipool_stream_view *own) {
   unipool_scope scope;
   unipool_capturing capturing;
   if (unipool_scope_enter(&scope, own->context->handle)) return;
   if (!unipool_stream_capturing(own->stream, &capturing) && !capturing &&
-      unipool_try_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY)) {
+      unipool_try_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH)) {
     recall(pool, block, own->stream);
-    unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+    unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
   }
   unipool_scope_leave(&scope);
 }

@@ -5,18 +5,19 @@
 #include "lib/core/policy/pool.h"
 
 /* Claims the live block that `address` lies in, and lists it. NULL if there is none, or if only a
- * fence brings it back anyway. The caller publishes it again. */
-unipool_block *unipool_loans_open(const void *address);
+ * marker brings it back anyway. The caller publishes it again. */
+unipool_block *unipool_lent_open(const void *address);
 
-/* Every lent block that is still live will need a fence, and its streams are not touched again. */
-void unipool_loans_fence(void);
+/* Every lent block that is still live will need a marker, and its streams are not touched again. */
+void unipool_lent_require_markers(void);
 
 /* Whether enough freed blocks are waiting for events to make the next function worth a call. */
-bool unipool_loans_pile_up(const unipool_pool_state *pool);
+bool unipool_lent_pile_up(const unipool_pool_state *pool);
 
-/* Takes back the oldest freed loans of a claimed block's lane, by making its stream wait for their
- * events. So a host that runs far ahead of the device does not need a new block at every step. */
-void unipool_loans_recall(unipool_pool_state *pool, const unipool_block *block,
-                          const unipool_stream_view *own);
+/* Takes back the oldest freed loans of a claimed block's stream cache, by making its stream wait
+ * for their events. So a host that runs far ahead of the device does not need a new block at every
+ * step. */
+void unipool_lent_recall(unipool_pool_state *pool, const unipool_block *block,
+                         const unipool_stream_view *own);
 
 #endif /* UNIPOOL_FEATURES_INTEROP_LENT_H_ */

@@ -1,11 +1,11 @@
-/* Mapping the chunks that another process has exported. */
+/* Mapping the segments that another process has exported. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "lib/core/cuda/device.h"
 #include "lib/core/support/message.h"
 
-/* The driver would unmap a chunk that was imported twice at its first free, so openings are
+/* The driver would unmap a segment that was imported twice at its first free, so openings are
  * counted.
  */
 typedef struct mapping {
@@ -62,10 +62,10 @@ void unipool_adapter_close_pool(unipool_import *import) {
   free(import);
 }
 
-/* Where the chunk's mapping is, or would be added. */
+/* Where the segment's mapping is, or would be added. */
 static mapping **place_of(unipool_import *import, const unipool_export *exported) {
   mapping **place = &import->mappings;
-  while (*place && (*place)->in_sender != exported->chunk) place = &(*place)->next;
+  while (*place && (*place)->in_sender != exported->segment) place = &(*place)->next;
   return place;
 }
 
@@ -75,7 +75,7 @@ static CUresult add_mapping(const unipool_import *import, const unipool_export *
   memcpy(&data, exported->for_driver, sizeof data);
   mapping *added = calloc(1, sizeof *added);
   if (!added) return CUDA_ERROR_OUT_OF_MEMORY;
-  added->in_sender = exported->chunk;
+  added->in_sender = exported->segment;
   CUresult result = unipool_cuda.pointer_import(&added->address, import->pool, &data);
   if (result) {
     free(added);
@@ -85,8 +85,8 @@ static CUresult add_mapping(const unipool_import *import, const unipool_export *
   return result;
 }
 
-unipool_status unipool_adapter_open_chunk(unipool_import *import, const unipool_export *exported,
-                                          void **chunk) {
+unipool_status unipool_adapter_open_segment(unipool_import *import, const unipool_export *exported,
+                                            void **segment) {
   unipool_scope scope;
   UNIPOOL_TRY(unipool_device_enter(import->device, &scope));
   pthread_mutex_lock(&import->lock);
@@ -94,7 +94,7 @@ unipool_status unipool_adapter_open_chunk(unipool_import *import, const unipool_
   CUresult result = *place ? CUDA_SUCCESS : add_mapping(import, exported, place);
   if (!result) {
     (*place)->openings++;
-    *chunk = (void *)(*place)->address;
+    *segment = (void *)(*place)->address;
   }
   pthread_mutex_unlock(&import->lock);
   unipool_scope_leave(&scope);
@@ -102,7 +102,8 @@ unipool_status unipool_adapter_open_chunk(unipool_import *import, const unipool_
 }
 
 /* Closing plain memory waits for the device, which programs rely on. Closing a pool's does not. */
-unipool_status unipool_adapter_close_chunk(unipool_import *import, const unipool_export *exported) {
+unipool_status unipool_adapter_close_segment(unipool_import *import,
+                                             const unipool_export *exported) {
   unipool_scope scope;
   UNIPOOL_TRY(unipool_adapter_await_device(import->device));
   UNIPOOL_TRY(unipool_device_enter(import->device, &scope));

@@ -7,14 +7,14 @@
 #include "lib/core/support/message.h"
 #include "lib/core/support/numbers.h"
 
-static void hang_up(unipool_call *call, int index, unipool_standing standing) {
+static void hang_up(unipool_call *call, int index, unipool_neighbour_state state) {
   unipool_socket_close(call->sockets[index].fd);
   call->sockets[index].fd = -1;
-  call->neighbours[index].standing = standing;
+  call->neighbours[index].state = state;
 }
 
-static void ask(unipool_call *call, int index, unipool_topic topic, uint64_t patience) {
-  unipool_question question = {UNIPOOL_PROTOCOL, topic, patience};
+static void ask(unipool_call *call, int index, unipool_topic topic, uint64_t timeout) {
+  unipool_question question = {UNIPOOL_PROTOCOL, topic, timeout};
   if (!unipool_socket_send(call->sockets[index].fd, &question, sizeof question))
     hang_up(call, index, UNIPOOL_GONE);
 }
@@ -30,35 +30,35 @@ unipool_call *unipool_call_open(int ordinal) {
   unipool_call *call = malloc(sizeof *call);
   if (!call) return NULL;
   call->count = 0;
-  unipool_seats_visit(ordinal, greet, call);
+  unipool_slots_visit(ordinal, greet, call);
   return call;
 }
 
 void unipool_call_trim(unipool_call *call, int index, uint64_t until) {
-  call->neighbours[index].standing = UNIPOOL_TRIMMING;
+  call->neighbours[index].state = UNIPOOL_TRIMMING;
   ask(call, index, UNIPOOL_TRIM, unipool_excess(until, unipool_now()));
 }
 
 static void take_report(unipool_call *call, int index) {
   unipool_neighbour *neighbour = &call->neighbours[index];
   uint64_t held = neighbour->report.held;
-  if (neighbour->standing == UNIPOOL_COUNTED ||
+  if (neighbour->state == UNIPOOL_COUNTED ||
       !unipool_report_receive(call->sockets[index].fd, &neighbour->report)) {
     hang_up(call, index, UNIPOOL_GONE);
-  } else if (neighbour->standing == UNIPOOL_SILENT) {
-    neighbour->standing = UNIPOOL_COUNTED;
+  } else if (neighbour->state == UNIPOOL_SILENT) {
+    neighbour->state = UNIPOOL_COUNTED;
   } else {
     neighbour->given += unipool_excess(held, neighbour->report.held);
     if (neighbour->report.progress != UNIPOOL_MORE_TO_COME) hang_up(call, index, UNIPOOL_TRIMMED);
   }
 }
 
-bool unipool_call_hear(unipool_call *call, uint64_t patience, uint64_t deadline) {
+bool unipool_call_hear(unipool_call *call, uint64_t timeout, uint64_t deadline) {
   uint64_t until = 0;
   for (int index = 0; index < call->count; index++) {
-    unipool_standing standing = call->neighbours[index].standing;
-    if (standing == UNIPOOL_SILENT) until = unipool_max(until, patience);
-    if (standing == UNIPOOL_TRIMMING) until = unipool_max(until, deadline);
+    unipool_neighbour_state state = call->neighbours[index].state;
+    if (state == UNIPOOL_SILENT) until = unipool_max(until, timeout);
+    if (state == UNIPOOL_TRIMMING) until = unipool_max(until, deadline);
   }
   if (!until || !unipool_socket_await(call->sockets, call->count, until)) return false;
   /* One that never stops talking must not keep the call open. */
@@ -78,9 +78,9 @@ void unipool_call_close(unipool_call *call) {
 
 enum { UNIPOOL_TRIM_NOBODY = -1, UNIPOOL_TRIM_ALL = 0 };
 
-UNIPOOL_API unipool_status unipool_adapter_card_name(unipool_card_name *card, int ordinal) {
+UNIPOOL_API unipool_status unipool_adapter_device_uuid(unipool_device_uuid *gpu, int ordinal) {
   UNIPOOL_TRY(unipool_device_check(ordinal));
-  if (unipool_card_name_of(card, ordinal)) return UNIPOOL_OK;
+  if (unipool_device_uuid_of(gpu, ordinal)) return UNIPOOL_OK;
   return unipool_fail(UNIPOOL_DRIVER_ERROR, "the driver gives no UUID for device %d", ordinal);
 }
 
@@ -91,12 +91,12 @@ UNIPOOL_API unipool_status unipool_adapter_call_neighbours(
   unipool_call *call = unipool_call_open(ordinal);
   if (!call) return unipool_fail_host_memory();
   uint64_t start = unipool_now();
-  uint64_t patience = start + UNIPOOL_NEIGHBOURS_PATIENCE;
-  while (unipool_call_hear(call, patience, start + UNIPOOL_LONGEST_CALL)) {
+  uint64_t timeout = start + UNIPOOL_NEIGHBOURS_TIMEOUT;
+  while (unipool_call_hear(call, timeout, start + UNIPOOL_LONGEST_CALL)) {
     for (int index = 0; index < call->count; index++) {
       const unipool_neighbour *each = &call->neighbours[index];
       bool chosen = trimmed == UNIPOOL_TRIM_ALL || trimmed == each->pid;
-      if (chosen && each->standing == UNIPOOL_COUNTED) unipool_call_trim(call, index, patience);
+      if (chosen && each->state == UNIPOOL_COUNTED) unipool_call_trim(call, index, timeout);
     }
   }
   for (int index = 0; index < call->count; index++) visit(&call->neighbours[index]);

@@ -20,12 +20,12 @@ typedef struct caller {
   uint64_t held;        /* as it was last told */
 } caller;
 
-/* Entry 0 is the seat, and the callers follow. */
+/* Entry 0 is the socket slot, and the callers follow. */
 typedef struct listener {
   unipool_pool_state *pool;
   int count;
-  struct pollfd sockets[1 + UNIPOOL_SEATS];
-  caller callers[1 + UNIPOOL_SEATS];
+  struct pollfd sockets[1 + UNIPOOL_SLOTS];
+  caller callers[1 + UNIPOOL_SLOTS];
 } listener;
 
 static _Atomic(listener *) listeners[UNIPOOL_MAX_DEVICES];
@@ -34,13 +34,13 @@ static uint64_t reserve_of(const unipool_pool_state *pool) {
   return unipool_option_bytes(UNIPOOL_OPTION_RESERVE, pool->device->total);
 }
 
-/* After a reset, the driver cannot be asked, and our chunks are all that is known. */
+/* After a reset, the driver cannot be asked, and our segments are all that is known. */
 static unipool_totals totals_of(unipool_pool_state *pool) {
-  uint64_t ours = pool->backing.on_card + pool->backing.plain;
+  uint64_t ours = pool->memory.in_segments + pool->memory.plain;
   unipool_scope scope;
   if (!unipool_background_enter(pool, &scope)) return (unipool_totals){ours, ours};
   unipool_collect(pool, false);
-  unipool_totals totals = unipool_backing_totals(&pool->backing);
+  unipool_totals totals = unipool_memory_totals(&pool->memory);
   unipool_scope_leave(&scope);
   return totals;
 }
@@ -60,23 +60,23 @@ static void fill_report(unipool_pool_state *pool, unipool_report *report) {
     report->owners[owner].live = unipool_counters_live(&pool->counters, owner);
   }
   snprintf(report->owners[UNIPOOL_MAX_OWNERS].name, UNIPOOL_NAME_SIZE, "%.*s",
-           UNIPOOL_NAME_SIZE - 1, unipool_outsiders().text);
-  report->owners[UNIPOOL_MAX_OWNERS].live = unipool_backing_outside(&pool->backing, totals);
+           UNIPOOL_NAME_SIZE - 1, unipool_unrouted_label().text);
+  report->owners[UNIPOOL_MAX_OWNERS].live = unipool_memory_outside(&pool->memory, totals);
 }
 
 /* What adapters hold outside the pool stays, since they would wait for the device to free it. */
 static bool give(unipool_pool_state *pool) {
   unipool_release_finished(pool);
   unipool_trim_to(pool, reserve_of(pool));
-  return !pool->backing.pool ||
-         !(pool->heap.releasable || pool->backing.confining || pool->order.pending.bytes);
+  return !pool->memory.pool ||
+         !(pool->heap.releasable || pool->memory.confining || pool->order.pending.bytes);
 }
 
 /* Trims the idle memory beyond the reserve whose work has finished. False if more is to follow. */
 static bool try_to_give(unipool_pool_state *pool) {
   unipool_scope scope;
   if (!unipool_background_enter(pool, &scope)) return true;
-  bool done = unipool_backing_totals(&pool->backing).reserved <= reserve_of(pool) || give(pool);
+  bool done = unipool_memory_totals(&pool->memory).reserved <= reserve_of(pool) || give(pool);
   unipool_scope_leave(&scope);
   return done;
 }
@@ -91,7 +91,7 @@ static void dismiss(listener *self, int index) {
 static bool admit(listener *self) {
   int socket = unipool_socket_accept(self->sockets[0].fd);
   if (socket < 0) return false;
-  if (self->count > UNIPOOL_SEATS || !unipool_option_value(UNIPOOL_OPTION_NEIGHBOURS) ||
+  if (self->count > UNIPOOL_SLOTS || !unipool_option_value(UNIPOOL_OPTION_NEIGHBOURS) ||
       !unipool_socket_peer(socket, &(int){0})) {
     unipool_socket_close(socket);
     return true;
@@ -121,7 +121,7 @@ static bool hear(listener *self, int index) {
   }
   if (question.topic == UNIPOOL_COUNTERS) return tell(self, index, UNIPOOL_DONE);
   self->callers[index].trims_until =
-      unipool_now() + unipool_min(question.patience, UNIPOOL_NEIGHBOURS_PATIENCE);
+      unipool_now() + unipool_min(question.timeout, UNIPOOL_NEIGHBOURS_TIMEOUT);
   return true;
 }
 
@@ -162,7 +162,7 @@ static void *run(void *argument) {
     unipool_socket_await(self->sockets, self->count, next);
     /* The program has closed our descriptor, and may use its number for something else. */
     if (self->sockets[0].revents & ~POLLIN) return NULL;
-    /* Out of descriptors, the seat stays ready, and must not be polled in a tight loop. */
+    /* Out of descriptors, the socket slot stays ready, and must not be polled in a tight loop. */
     if (self->sockets[0].revents && !admit(self)) unipool_sleep(UNIPOOL_TICK);
     if (!unipool_background_begin()) return NULL;
     next = serve(self);
@@ -178,9 +178,9 @@ void unipool_listener_start(unipool_pool_state *pool) {
     free(self);
     return;
   }
-  int seat = unipool_seat_take(ordinal);
+  int slot = unipool_slot_take(ordinal);
   self->pool = pool;
-  self->sockets[self->count++] = (struct pollfd){seat, POLLIN, 0};
-  if (seat >= 0 && !unipool_background_start("unipool-listen", run, self))
-    unipool_seat_leave(ordinal, seat);
+  self->sockets[self->count++] = (struct pollfd){slot, POLLIN, 0};
+  if (slot >= 0 && !unipool_background_start("unipool-listen", run, self))
+    unipool_slot_leave(ordinal, slot);
 }

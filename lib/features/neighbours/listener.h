@@ -1,4 +1,4 @@
-/* The thread that answers a card's other processes. It sleeps until one of them calls. */
+/* The thread that answers a device's other processes. It sleeps until one of them calls. */
 #ifndef UNIPOOL_FEATURES_NEIGHBOURS_LISTENER_H_
 #define UNIPOOL_FEATURES_NEIGHBOURS_LISTENER_H_
 

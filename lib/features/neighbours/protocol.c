@@ -7,18 +7,18 @@
 #include "lib/core/cuda/device.h"
 #include "lib/features/neighbours/sockets.h"
 
-typedef struct seat_name {
+typedef struct slot_name {
   char text[96];
-} seat_name;
+} slot_name;
 
-/* Seats count from 1. The name before them is the turn. */
+/* Socket slots count from 1. The name before them is the turn. */
 enum { TURN = 0 };
-static atomic_int own_seats[UNIPOOL_MAX_DEVICES];
+static atomic_int own_slots[UNIPOOL_MAX_DEVICES];
 
-bool unipool_card_name_of(unipool_card_name *card, int ordinal) {
+bool unipool_device_uuid_of(unipool_device_uuid *gpu, int ordinal) {
   CUuuid uuid;
   if (unipool_cuda.device_uuid(&uuid, ordinal)) return false;
-  char *end = card->text + sprintf(card->text, "GPU");
+  char *end = gpu->text + sprintf(gpu->text, "GPU");
   for (int at = 0; at < (int)sizeof uuid.bytes; at++) {
     bool starts_group = !at || (at >= 4 && at <= 10 && at % 2 == 0);
     end += sprintf(end, "%s%02x", starts_group ? "-" : "", (unsigned char)uuid.bytes[at]);
@@ -26,44 +26,44 @@ bool unipool_card_name_of(unipool_card_name *card, int ordinal) {
   return true;
 }
 
-static seat_name name_of(const unipool_card_name *card, int seat) {
-  seat_name name;
-  snprintf(name.text, sizeof name.text, "unipool/%u/%s/%d", geteuid(), card->text, seat);
+static slot_name name_of(const unipool_device_uuid *gpu, int slot) {
+  slot_name name;
+  snprintf(name.text, sizeof name.text, "unipool/%u/%s/%d", geteuid(), gpu->text, slot);
   return name;
 }
 
-int unipool_seat_take(int ordinal) {
-  unipool_card_name card;
-  int socket = unipool_card_name_of(&card, ordinal) ? unipool_socket_open() : -1;
-  for (int seat = 1; socket >= 0 && seat <= UNIPOOL_SEATS; seat++) {
-    if (!unipool_socket_listen(socket, name_of(&card, seat).text)) continue;
-    own_seats[ordinal] = seat;
+int unipool_slot_take(int ordinal) {
+  unipool_device_uuid gpu;
+  int socket = unipool_device_uuid_of(&gpu, ordinal) ? unipool_socket_open() : -1;
+  for (int slot = 1; socket >= 0 && slot <= UNIPOOL_SLOTS; slot++) {
+    if (!unipool_socket_listen(socket, name_of(&gpu, slot).text)) continue;
+    own_slots[ordinal] = slot;
     return socket;
   }
   unipool_socket_close(socket);
   return -1;
 }
 
-void unipool_seat_leave(int ordinal, int socket) {
-  own_seats[ordinal] = 0;
+void unipool_slot_leave(int ordinal, int socket) {
+  own_slots[ordinal] = 0;
   unipool_socket_close(socket);
 }
 
 bool unipool_turn_take(int ordinal, int *socket) {
-  unipool_card_name card;
-  *socket = unipool_card_name_of(&card, ordinal) ? unipool_socket_open() : -1;
-  if (*socket < 0 || unipool_socket_listen(*socket, name_of(&card, TURN).text)) return true;
+  unipool_device_uuid gpu;
+  *socket = unipool_device_uuid_of(&gpu, ordinal) ? unipool_socket_open() : -1;
+  if (*socket < 0 || unipool_socket_listen(*socket, name_of(&gpu, TURN).text)) return true;
   bool anothers = errno == EADDRINUSE;
   unipool_socket_close(*socket);
   *socket = -1;
   return !anothers;
 }
 
-void unipool_seats_visit(int ordinal, void (*met)(int socket, int pid, void *), void *argument) {
-  unipool_card_name card;
-  int socket = unipool_card_name_of(&card, ordinal) ? unipool_socket_open() : -1;
-  for (int seat = 1, pid; socket >= 0 && seat <= UNIPOOL_SEATS; seat++) {
-    if (seat == own_seats[ordinal] || !unipool_socket_connect(socket, name_of(&card, seat).text))
+void unipool_slots_visit(int ordinal, void (*met)(int socket, int pid, void *), void *argument) {
+  unipool_device_uuid gpu;
+  int socket = unipool_device_uuid_of(&gpu, ordinal) ? unipool_socket_open() : -1;
+  for (int slot = 1, pid; socket >= 0 && slot <= UNIPOOL_SLOTS; slot++) {
+    if (slot == own_slots[ordinal] || !unipool_socket_connect(socket, name_of(&gpu, slot).text))
       continue;
     if (unipool_socket_peer(socket, &pid)) {
       met(socket, pid, argument);

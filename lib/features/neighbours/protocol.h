@@ -1,13 +1,13 @@
-/* Where the processes on a card meet, and all that they can say to each other. Each listens at the
- * first free one of the card's seats. An asker connects to every seat and gets a report; it may
- * then ask for a trim, and gets more reports until one is final. */
+/* Where the processes on a device meet, and all that they can say to each other. Each listens at
+ * the first free one of the device's socket slots. An asker connects to every socket slot and gets
+ * a report; it may then ask for a trim, and gets more reports until one is final. */
 #ifndef UNIPOOL_FEATURES_NEIGHBOURS_PROTOCOL_H_
 #define UNIPOOL_FEATURES_NEIGHBOURS_PROTOCOL_H_
 
 #include "lib/core/support/owners.h"
 
-/* Trying a seat takes a few microseconds. About this many contexts fill a large card. */
-enum { UNIPOOL_SEATS = 128, UNIPOOL_NAME_SIZE = 32 };
+/* Trying a socket slot takes a few microseconds. About this many contexts fill a large device. */
+enum { UNIPOOL_SLOTS = 128, UNIPOOL_NAME_SIZE = 32 };
 
 /* Opens every message. The last letter changes whenever a message does. */
 #define UNIPOOL_PROTOCOL UINT64_C(0x416c6f6f70696e75) /* "unipoolA" */
@@ -17,7 +17,7 @@ typedef enum unipool_topic { UNIPOOL_COUNTERS = 1, UNIPOOL_TRIM } unipool_topic;
 typedef struct unipool_question {
   uint64_t protocol;
   uint64_t topic;
-  uint64_t patience; /* how long a trim may look for a quiet moment, in nanoseconds */
+  uint64_t timeout; /* how long a trim may look for a quiet moment, in nanoseconds */
 } unipool_question;
 
 typedef enum unipool_progress {
@@ -30,7 +30,7 @@ typedef enum unipool_progress {
 typedef struct unipool_report {
   uint64_t protocol;
   uint64_t progress;
-  uint64_t held; /* of the card */
+  uint64_t held; /* of the device */
   uint64_t idle;
   uint64_t reserve;
   uint64_t limit;
@@ -41,24 +41,24 @@ typedef struct unipool_report {
   } owners[UNIPOOL_MAX_OWNERS + 1]; /* the last is for those who take from the pool directly */
 } unipool_report;
 
-/* A card's UUID, as NVIDIA's tools write it. */
-typedef struct unipool_card_name {
+/* A device's UUID, as NVIDIA's tools write it. */
+typedef struct unipool_device_uuid {
   char text[48];
-} unipool_card_name;
+} unipool_device_uuid;
 
 /* The driver has started. It needs no context. */
-bool unipool_card_name_of(unipool_card_name *card, int ordinal);
+bool unipool_device_uuid_of(unipool_device_uuid *gpu, int ordinal);
 
-/* Gives a listening socket, or -1 if there is no seat to be had. */
-int unipool_seat_take(int ordinal);
-void unipool_seat_leave(int ordinal, int socket);
+/* Gives a listening socket, or -1 if there is no socket slot to be had. */
+int unipool_slot_take(int ordinal);
+void unipool_slot_leave(int ordinal, int socket);
 
-/* One process at a time has a card's turn, until it closes `socket` or ends. False if another has
+/* One process at a time has a device's turn, until it closes `socket` or ends. False if another has
  * it. With nowhere to meet it is true, and `socket` is -1. */
 bool unipool_turn_take(int ordinal, int *socket);
 
-/* Calls `met` with a connection to each of the user's other processes on the card. */
-void unipool_seats_visit(int ordinal, void (*met)(int socket, int pid, void *), void *argument);
+/* Calls `met` with a connection to each of the user's other processes on the device. */
+void unipool_slots_visit(int ordinal, void (*met)(int socket, int pid, void *), void *argument);
 
 /* False if the other end has gone, or has sent anything else. A report's names come out as
  * printable ASCII. */

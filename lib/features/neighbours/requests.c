@@ -1,4 +1,4 @@
-/* When a process asks the others on its card for their idle memory. See
+/* When a process asks the others on its device for their idle memory. See
  * docs/reference/neighbours.md. */
 #include "lib/core/policy/features.h"
 #include "lib/core/policy/release.h"
@@ -9,7 +9,7 @@
 #include "lib/features/neighbours/listener.h"
 
 /* A neighbour that runs answers within this, even on a crowded host. */
-#define LEAST_PATIENCE (100 * UNIPOOL_MILLISECOND)
+#define SHORTEST_TIMEOUT (100 * UNIPOOL_MILLISECOND)
 /* More would crowd the rest out of the message. */
 enum { MOST_MENTIONED = 3 };
 
@@ -17,21 +17,22 @@ enum { MOST_MENTIONED = 3 };
  * spills often does not wait long each time for a neighbour that is stopped or never pauses. */
 enum { WAITING_PART = 50 };
 
-/* The room that a newcomer wants on a small card, where UNIPOOL_ROOM_TO_START would be much of it.
+/* The room that a newcomer wants on a small device, where UNIPOOL_ROOM_TO_START would be much of
+ * it.
  */
 enum { NEWCOMERS_PART = 16 };
 
 /* Patience is earned from this time on. */
 static _Atomic int64_t spent_until = INT64_MIN / 2;
 
-static uint64_t patience_left(void) {
+static uint64_t wait_budget(void) {
   int64_t earned = ((int64_t)unipool_now() - spent_until) / WAITING_PART;
-  return earned > 0 ? unipool_min((uint64_t)earned, UNIPOOL_NEIGHBOURS_PATIENCE) : 0;
+  return earned > 0 ? unipool_min((uint64_t)earned, UNIPOOL_NEIGHBOURS_TIMEOUT) : 0;
 }
 
 static uint64_t spare_of(const unipool_neighbour *neighbour) {
   const unipool_report *report = &neighbour->report;
-  bool may_give = neighbour->standing == UNIPOOL_COUNTED || neighbour->standing == UNIPOOL_TRIMMING;
+  bool may_give = neighbour->state == UNIPOOL_COUNTED || neighbour->state == UNIPOOL_TRIMMING;
   return may_give ? unipool_min(report->idle, unipool_excess(report->held, report->reserve)) : 0;
 }
 
@@ -41,91 +42,94 @@ static uint64_t given_in(const unipool_call *call) {
   return given;
 }
 
-/* The granules at the ends of a chunk may be in the pool already. */
-static void trim_if_enough(unipool_call *call, uint64_t missing, uint64_t patience) {
+/* The granules at the ends of a segment may be in the pool already. */
+static void trim_if_enough(unipool_call *call, uint64_t missing, uint64_t timeout) {
   uint64_t spare = 2 * UNIPOOL_GRANULE;
   for (int index = 0; index < call->count; index++) spare += spare_of(&call->neighbours[index]);
   for (int index = 0; index < call->count && spare >= missing; index++) {
     const unipool_neighbour *neighbour = &call->neighbours[index];
-    if (neighbour->standing == UNIPOOL_COUNTED && spare_of(neighbour) >= UNIPOOL_GRANULE)
-      unipool_call_trim(call, index, patience);
+    if (neighbour->state == UNIPOOL_COUNTED && spare_of(neighbour) >= UNIPOOL_GRANULE)
+      unipool_call_trim(call, index, timeout);
   }
 }
 
-static uint64_t end_of_patience(void) {
-  return unipool_deadline(unipool_max(patience_left(), LEAST_PATIENCE));
+static uint64_t answer_deadline(void) {
+  return unipool_deadline(unipool_max(wait_budget(), SHORTEST_TIMEOUT));
 }
 
 static void note_wait_in_vain(uint64_t start) {
   uint64_t now = unipool_now();
-  spent_until = (int64_t)now - (int64_t)unipool_excess(patience_left(), now - start) * WAITING_PART;
+  spent_until = (int64_t)now - (int64_t)unipool_excess(wait_budget(), now - start) * WAITING_PART;
 }
 
-static void begin(unipool_plea *plea) {
-  plea->patience = end_of_patience();
-  plea->deadline = unipool_deadline(UNIPOOL_LONGEST_CALL);
+static void begin(unipool_neighbour_request *request) {
+  request->timeout = answer_deadline();
+  request->deadline = unipool_deadline(UNIPOOL_LONGEST_CALL);
 }
 
-/* With no backing there is no context to measure the card in, so it goes by what is given. */
-static bool plead(int ordinal, const unipool_backing *backing, uint64_t size, unipool_plea *plea) {
-  if (plea->over) return false;
+/* With no backing there is no context to measure the device in, so it goes by what is given. */
+static bool ask(int ordinal, const unipool_memory *memory, uint64_t size,
+                unipool_neighbour_request *request) {
+  if (request->over) return false;
   /* The driver rounds up, and needs a little for its page tables. */
   uint64_t wanted = unipool_round_up(size, UNIPOOL_GRANULE) + UNIPOOL_GRANULE;
-  uint64_t room = backing ? unipool_backing_room(backing) : 0;
+  uint64_t room = memory ? unipool_memory_room(memory) : 0;
   if (room >= wanted) return true; /* another that was short may just have let go */
-  if (!plea->deadline) begin(plea);
+  if (!request->deadline) begin(request);
   uint64_t start = unipool_now();
   unipool_call *call = unipool_call_open(ordinal);
   if (!call) return false;
   for (bool goes_on = true; goes_on && room < wanted;) {
-    trim_if_enough(call, backing ? unipool_excess(size, room) : 0, plea->patience);
-    goes_on = unipool_call_hear(call, plea->patience, plea->deadline);
-    room = backing ? unipool_backing_room(backing) : given_in(call);
+    trim_if_enough(call, memory ? unipool_excess(size, room) : 0, request->timeout);
+    goes_on = unipool_call_hear(call, request->timeout, request->deadline);
+    room = memory ? unipool_memory_room(memory) : given_in(call);
   }
   bool helped = room >= wanted || given_in(call);
   unipool_call_close(call);
-  plea->helped |= helped;
-  plea->over = room < wanted;
-  if (plea->over) note_wait_in_vain(start);
+  request->helped |= helped;
+  request->over = room < wanted;
+  if (request->over) note_wait_in_vain(start);
   return helped;
 }
 
-/* Whether neighbours are on, and it is the card rather than the limit that `size` would pass. */
+/* Whether neighbours are on, and it is the device rather than the limit that `size` would pass. */
 static bool could_help(const unipool_pool_state *pool, uint64_t size) {
-  if (!unipool_option_value(UNIPOOL_OPTION_NEIGHBOURS) || pool->backing.managed) return false;
+  if (!unipool_option_value(UNIPOOL_OPTION_NEIGHBOURS) || pool->memory.managed) return false;
   uint64_t limit = pool->settings.limit;
-  uint64_t used = unipool_backing_totals(&pool->backing).used;
+  uint64_t used = unipool_memory_totals(&pool->memory).used;
   uint64_t most = limit ? unipool_min(limit, pool->device->total) : pool->device->total;
   return size <= unipool_excess(most, unipool_excess(used, unipool_pool_idle(pool)));
 }
 
 /* The libraries that a program starts next take plain memory, and cannot ask for it. */
-static bool make_room(const unipool_pool_state *pool, int ordinal, unipool_plea *plea) {
+static bool make_room(const unipool_pool_state *pool, int ordinal,
+                      unipool_neighbour_request *request) {
   if (!pool) {
     return unipool_option_value(UNIPOOL_OPTION_NEIGHBOURS) &&
-           plead(ordinal, NULL, UNIPOOL_ROOM_TO_START, plea);
+           ask(ordinal, NULL, UNIPOOL_ROOM_TO_START, request);
   }
   uint64_t total = pool->device->total;
   uint64_t reserve = unipool_option_bytes(UNIPOOL_OPTION_RESERVE, total);
   uint64_t size = unipool_max(reserve, unipool_min(UNIPOOL_ROOM_TO_START, total / NEWCOMERS_PART));
-  return could_help(pool, reserve) && plead(ordinal, &pool->backing, size, plea);
+  return could_help(pool, reserve) && ask(ordinal, &pool->memory, size, request);
 }
 
 /* Our own idle memory goes first, and with it what a failed try has left reserved. */
-static bool reclaim(unipool_pool_state *pool, size_t size, unipool_plea *plea) {
-  if (plea->over || !could_help(pool, size)) return false;
+static bool reclaim(unipool_pool_state *pool, size_t size, unipool_neighbour_request *request) {
+  if (request->over || !could_help(pool, size)) return false;
   unipool_trim_to(pool, 0);
-  return plead(pool->device->ordinal, &pool->backing, size, plea);
+  return ask(pool->device->ordinal, &pool->memory, size, request);
 }
 
-/* Waits a bounded time for the card's turn, and gives a socket to close when it is over, or -1. */
-static int await_turn(const unipool_pool_state *pool, unipool_plea *plea) {
+/* Waits a bounded time for the device's turn, and gives a socket to close when it is over, or -1.
+ */
+static int await_turn(const unipool_pool_state *pool, unipool_neighbour_request *request) {
   uint64_t start = unipool_now();
-  uint64_t deadline = plea->gave_up_on_turn ? 0 : end_of_patience();
+  uint64_t deadline = request->gave_up_on_turn ? 0 : answer_deadline();
   int turn;
   while (!unipool_turn_take(pool->device->ordinal, &turn)) {
     if (unipool_pause(start, deadline)) continue;
-    plea->gave_up_on_turn = true;
+    request->gave_up_on_turn = true;
     note_wait_in_vain(start);
     break;
   }
@@ -133,12 +137,13 @@ static int await_turn(const unipool_pool_state *pool, unipool_plea *plea) {
 }
 
 /* A last try maps all that it can, and keeps it if it fails. Two at once could each get half of the
- * card and both fail, so processes take turns, and one that fails leaves the next the whole. */
-static unipool_status last_try(unipool_pool_state *pool, size_t size, unipool_plea *plea,
-                               unipool_retry *retry, void *argument) {
-  if (pool->backing.on_the_host || !could_help(pool, size))
+ * device and both fail, so processes take turns, and one that fails leaves the next the whole. */
+static unipool_status last_try(unipool_pool_state *pool, size_t size,
+                               unipool_neighbour_request *request, unipool_retry *retry,
+                               void *argument) {
+  if (pool->memory.on_the_host || !could_help(pool, size))
     return retry(pool, UNIPOOL_LAST_TRY, argument);
-  int turn = await_turn(pool, plea);
+  int turn = await_turn(pool, request);
   unipool_status status = retry(pool, UNIPOOL_LAST_TRY, argument);
   if (status == UNIPOOL_OUT_OF_MEMORY) unipool_trim_to(pool, 0);
   unipool_socket_close(turn);
@@ -150,8 +155,8 @@ static unipool_neighbour *next_to_mention(unipool_call *call) {
   unipool_neighbour *next = NULL;
   for (int index = 0; index < call->count; index++) {
     unipool_neighbour *each = &call->neighbours[index];
-    bool matters = each->standing == UNIPOOL_SILENT ||
-                   (each->standing == UNIPOOL_COUNTED && each->report.held);
+    bool matters =
+        each->state == UNIPOOL_SILENT || (each->state == UNIPOOL_COUNTED && each->report.held);
     if (matters && (!next || each->report.held > next->report.held)) next = each;
   }
   return next;
@@ -164,7 +169,7 @@ static void mention(const unipool_neighbour *neighbour) {
   } else {
     unipool_message_append(" A process in another container");
   }
-  if (neighbour->standing == UNIPOOL_SILENT) {
+  if (neighbour->state == UNIPOOL_SILENT) {
     unipool_message_append(" is on this card, and does not answer.");
     return;
   }
@@ -177,19 +182,19 @@ static void mention(const unipool_neighbour *neighbour) {
 
 static bool limit_comes_first(const unipool_pool_state *pool) {
   uint64_t limit = pool->settings.limit;
-  return limit && limit <= unipool_backing_totals(&pool->backing).reserved +
-                               unipool_backing_room(&pool->backing);
+  return limit && limit <= unipool_memory_totals(&pool->memory).reserved +
+                               unipool_memory_room(&pool->memory);
 }
 
 static void explain(const unipool_pool_state *pool) {
   if (!could_help(pool, 0) || limit_comes_first(pool)) return;
   unipool_call *call = unipool_call_open(pool->device->ordinal);
   if (!call) return;
-  for (uint64_t deadline = unipool_deadline(LEAST_PATIENCE);
+  for (uint64_t deadline = unipool_deadline(SHORTEST_TIMEOUT);
        unipool_call_hear(call, deadline, 0);) {
   }
   int mentioned = 0;
-  for (unipool_neighbour *next; (next = next_to_mention(call)); next->standing = UNIPOOL_GONE) {
+  for (unipool_neighbour *next; (next = next_to_mention(call)); next->state = UNIPOOL_GONE) {
     if (mentioned++ < MOST_MENTIONED) mention(next);
   }
   if (mentioned > MOST_MENTIONED)

@@ -11,40 +11,41 @@
 /* The frameworks' large blocks start on a page, which a file opened with O_DIRECT needs. */
 enum { PAGE = 4096 };
 
-/* Each power of two has a lane, under a key that is no stream's. */
+/* Each power of two has a stream cache, under a key that is no stream's. */
 static uint64_t key_of_class(const unipool_request *request) {
   int doublings = unipool_doublings(unipool_max(request->size, UNIPOOL_ALIGNMENT));
-  return unipool_lane_key(2 * (uint64_t)doublings, request->owner);
+  return unipool_cache_key(2 * (uint64_t)doublings, request->owner);
 }
 
-/* Leaves the lane locked. A block whose every use is known returns to anyone. */
-static inline unipool_lane *lane_for(unipool_pool_state *pool, const unipool_request *request,
-                                     unipool_host_reuse reuse, unipool_shelf **home) {
-  unipool_lane *lane = &pool->lanes.all[0];
-  *home = &pool->heap.fenced;
+/* Leaves the stream cache locked. A block whose every use is known returns to anyone. */
+static inline unipool_stream_cache *cache_for(unipool_pool_state *pool,
+                                              const unipool_request *request,
+                                              unipool_host_reuse reuse, unipool_free_list **home) {
+  unipool_stream_cache *cache = &pool->caches.all[0];
+  *home = &pool->heap.released;
   if (reuse == UNIPOOL_REUSE_IN_SIZE_CLASS) {
-    lane = unipool_lanes_bind(&pool->lanes, key_of_class(request), 0, true);
-    *home = &lane->shelf;
+    cache = unipool_caches_bind(&pool->caches, key_of_class(request), 0, true);
+    *home = &cache->list;
   } else {
-    unipool_lane_lock(lane);
+    unipool_cache_lock(cache);
   }
-  return lane;
+  return cache;
 }
 
-/* As unipool_request_from_lane. */
-static inline unipool_block *from_lane(unipool_pool_state *pool, unipool_lane *lane,
-                                       unipool_shelf *home, const unipool_request *request,
-                                       unipool_need *need) {
+/* As unipool_request_from_cache. */
+static inline unipool_block *from_cache(unipool_pool_state *pool, unipool_stream_cache *cache,
+                                        unipool_free_list *home, const unipool_request *request,
+                                        unipool_lookup *lookup) {
   if (request->size <= UNIPOOL_LARGEST_SMALL)
-    return unipool_request_from_lane(pool, lane, home, request, need);
-  lane->active = true;
-  *need = (unipool_need){unipool_round_up(request->size, PAGE), home, lane->epoch};
-  unipool_lane_unlock(lane);
-  return unipool_request_from_shelf(pool, lane, request, need);
+    return unipool_request_from_cache(pool, cache, home, request, lookup);
+  cache->active = true;
+  *lookup = (unipool_lookup){unipool_round_up(request->size, PAGE), home, cache->epoch};
+  unipool_cache_unlock(cache);
+  return unipool_request_from_list(pool, cache, request, lookup);
 }
 
 static inline void *publish(unipool_block *block, unipool_host_reuse reuse) {
-  if (reuse == UNIPOOL_REUSE_AFTER_FENCE) block->needs_fence = true;
+  if (reuse == UNIPOOL_REUSE_AFTER_MARKER) block->needs_marker = true;
   return unipool_block_publish(block);
 }
 
@@ -58,41 +59,41 @@ void *unipool_adapter_host_try_alloc(size_t size, unipool_owner owner, unipool_h
       size - 1 >= UNIPOOL_LARGEST_REQUEST || reuse == UNIPOOL_REUSE_NEVER)
     return NULL;
   unipool_request request = describe(size, owner);
-  unipool_shelf *home;
-  unipool_need need;
-  unipool_lane *lane = lane_for(pool, &request, reuse, &home);
-  unipool_block *block = from_lane(pool, lane, home, &request, &need);
+  unipool_free_list *home;
+  unipool_lookup lookup;
+  unipool_stream_cache *cache = cache_for(pool, &request, reuse, &home);
+  unipool_block *block = from_cache(pool, cache, home, &request, &lookup);
   return block ? publish(block, reuse) : NULL;
 }
 
 /* A spill takes the place of idle pinned memory. Its request has just waited for the device. */
 static void make_room_to_spill(unipool_pool_state *pool, size_t size) {
-  unipool_backing *backing = &pool->backing;
+  unipool_memory *memory = &pool->memory;
   unipool_release_finished(pool);
-  unipool_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
-  unipool_give_chunks(pool, UNIPOOL_PLAIN_TOO);
-  uint64_t reserved = unipool_backing_totals(backing).reserved - backing->plain;
-  unipool_backing_trim(backing, unipool_excess(reserved, size));
-  unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_free_segments(pool, UNIPOOL_PLAIN_TOO);
+  uint64_t reserved = unipool_memory_totals(memory).reserved - memory->plain;
+  unipool_memory_trim(memory, unipool_excess(reserved, size));
+  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
 }
 
 static unipool_status obtain(unipool_pool_state *pool, const unipool_request *request,
                              unipool_host_reuse reuse, bool dispensable, unipool_block **block) {
   if (request->size > UNIPOOL_LARGEST_REQUEST) return UNIPOOL_OUT_OF_MEMORY;
-  unipool_shelf *home;
+  unipool_free_list *home;
   /* The driver refuses memory of a pool on the host as the device's side of a copy. */
-  unipool_need need = {request->size, .source = &unipool_pinned_source};
-  unipool_lane *lane = &pool->lanes.all[0];
+  unipool_lookup lookup = {request->size, .source = &unipool_pinned_source};
+  unipool_stream_cache *cache = &pool->caches.all[0];
   if (reuse != UNIPOOL_REUSE_NEVER) {
-    lane = lane_for(pool, request, reuse, &home);
-    if ((*block = from_lane(pool, lane, home, request, &need))) return UNIPOOL_OK;
+    cache = cache_for(pool, request, reuse, &home);
+    if ((*block = from_cache(pool, cache, home, request, &lookup))) return UNIPOOL_OK;
   } else {
     make_room_to_spill(pool, request->size);
   }
   bool from_driver;
-  need.dispensable = dispensable;
-  UNIPOOL_TRY(unipool_supply(pool, lane, &need, block, &from_driver));
-  unipool_request_count_new(pool, lane, *block, request, from_driver);
+  lookup.dispensable = dispensable;
+  UNIPOOL_TRY(unipool_slow_path(pool, cache, &lookup, block, &from_driver));
+  unipool_request_count_new(pool, cache, *block, request, from_driver);
   return UNIPOOL_OK;
 }
 
@@ -107,10 +108,10 @@ static unipool_status allocate(void **ptr, size_t size, unipool_owner owner,
   unipool_block *block;
   UNIPOOL_TRY(unipool_start_host(&pool, device));
   UNIPOOL_TRY(unipool_pool_enter(pool, &scope));
-  const char *interrupted = unipool_asker;
-  unipool_asker = unipool_owner_name(owner);
+  const char *interrupted = unipool_requester;
+  unipool_requester = unipool_owner_name(owner);
   unipool_status status = obtain(pool, &request, reuse, dispensable, &block);
-  unipool_asker = interrupted;
+  unipool_requester = interrupted;
   if (status == UNIPOOL_OUT_OF_MEMORY && !dispensable) unipool_request_fail(pool, &request);
   if (!status) {
     unipool_request_report(pool, block);
@@ -145,10 +146,10 @@ static unipool_status record_copy(unipool_block *block, unipool_stream stream, i
   unipool_order *order = &unipool_host_pool->order;
   UNIPOOL_TRY(unipool_device_start(&device, ordinal));
   UNIPOOL_TRY(unipool_stream_examine(&view, device, stream));
-  if (view.capturing || view.context->serial || block->needs_fence)
+  if (view.capturing || view.context->serial || block->needs_marker)
     return unipool_order_note_use(order, block, &view, false);
   unipool_order_note_device(order, view.context->device);
-  if (!unipool_pending_mark_now(block, &view)) block->needs_fence = true;
+  if (!unipool_pending_mark_now(block, &view)) block->needs_marker = true;
   return UNIPOOL_OK;
 }
 

@@ -11,7 +11,7 @@
 
 typedef struct copy {
   struct copy *next;
-  const unipool_chunk *chunk;
+  const unipool_segment *segment;
   uintptr_t start;
   uintptr_t end;
   void *pages;
@@ -26,16 +26,16 @@ static void fill(copy *last) {
   if (last->pages != MAP_FAILED) memcpy(last->pages, (void *)last->start, size);
 }
 
-/* One copy runs from a chunk's first live block to its last. */
+/* One copy runs from a segment's first live block to its last. */
 static void include(const unipool_block *block, void *complete) {
   uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
   uintptr_t address = unipool_block_address(block);
   if (unipool_block_is_live(block)) {
-    if (!copies || copies->chunk != block->chunk) {
+    if (!copies || copies->segment != block->segment) {
       copy *added = malloc(sizeof *added);
       *(bool *)complete &= added != NULL;
       if (!added) return;
-      *added = (copy){copies, block->chunk, address / page * page};
+      *added = (copy){copies, block->segment, address / page * page};
       copies = added;
     }
     copies->end = unipool_round_up(address + block->size, page);

@@ -15,43 +15,44 @@
 enum { NEAREST_NODE = 134, HAS_POOLS_ON_NODES = 142, ON_A_NODE = 3 };
 
 /* Then each large block starts on a page, as direct I/O needs. */
-static void round_to_pages(unipool_chunk *chunk) {
-  if (chunk->tier != UNIPOOL_SINGLE) chunk->size = unipool_round_up(chunk->size, 4 * UNIPOOL_KIB);
+static void round_to_pages(unipool_segment *segment) {
+  if (segment->kind != UNIPOOL_SINGLE)
+    segment->size = unipool_round_up(segment->size, 4 * UNIPOOL_KIB);
 }
 
-static CUresult pin(unipool_backing *backing, unipool_chunk *chunk, CUstream stream) {
+static CUresult pin(unipool_memory *memory, unipool_segment *segment, CUstream stream) {
   (void)stream;
-  round_to_pages(chunk);
+  round_to_pages(segment);
   void *on_host = NULL;
-  CUresult result = unipool_cuda.host_alloc(&on_host, chunk->size,
+  CUresult result = unipool_cuda.host_alloc(&on_host, segment->size,
                                             CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
   if (result) return result;
-  chunk->source = &unipool_pinned_source;
-  if (chunk->tier == UNIPOOL_WHOLE) chunk->tier = UNIPOOL_SPLIT;
-  chunk->address = (uintptr_t)on_host;
-  backing->plain += chunk->size;
-  unipool_backing_note_peaks(backing);
+  segment->source = &unipool_pinned_source;
+  if (segment->kind == UNIPOOL_WHOLE) segment->kind = UNIPOOL_SPLIT;
+  segment->address = (uintptr_t)on_host;
+  memory->plain += segment->size;
+  unipool_memory_note_peaks(memory);
   return CUDA_SUCCESS;
 }
 
-static CUresult unpin(unipool_backing *backing, const unipool_chunk *chunk, CUstream stream) {
+static CUresult unpin(unipool_memory *memory, const unipool_segment *segment, CUstream stream) {
   (void)stream;
-  CUresult result = unipool_cuda.host_free((void *)chunk->address);
-  if (!result) backing->plain -= chunk->size;
+  CUresult result = unipool_cuda.host_free((void *)segment->address);
+  if (!result) memory->plain -= segment->size;
   return result;
 }
 
 const unipool_source unipool_pinned_source = {pin, unpin, .free_waits = true};
 
 /* The driver's pool lies on one node, and others may have room. */
-static CUresult allocate_on_any_node(unipool_backing *backing, unipool_chunk *chunk,
+static CUresult allocate_on_any_node(unipool_memory *memory, unipool_segment *segment,
                                      CUstream stream) {
-  round_to_pages(chunk);
-  chunk->source = &unipool_pool_source;
-  CUresult result = unipool_backing_take(backing, chunk, stream);
+  round_to_pages(segment);
+  segment->source = &unipool_pool_source;
+  CUresult result = unipool_memory_allocate(memory, segment, stream);
   if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
-  unipool_backing_trim(backing, 0);
-  return pin(backing, chunk, stream);
+  unipool_memory_trim(memory, 0);
+  return pin(memory, segment, stream);
 }
 
 static const unipool_source node_source = {allocate_on_any_node};
@@ -86,7 +87,7 @@ static CUmemoryPool create_pool(int ordinal) {
 }
 
 static unipool_status apply_options(unipool_pool_state *pool) {
-  uint64_t total = pool->backing.total;
+  uint64_t total = pool->memory.total;
   uint64_t limit = unipool_option_bytes(UNIPOOL_OPTION_HOST_LIMIT, total);
   cuuint64_t threshold = unipool_min(total / UNIPOOL_HOST_MOST_IDLE_PART, limit ? limit : total);
   unipool_settings *settings = &pool->settings;
@@ -94,7 +95,7 @@ static unipool_status apply_options(unipool_pool_state *pool) {
   settings->threshold = threshold;
   settings->cache_limit = threshold;
   settings->watched = unipool_trace_is_on();
-  CUresult result = unipool_backing_set_threshold(&pool->backing, threshold);
+  CUresult result = unipool_memory_set_threshold(&pool->memory, threshold);
   return unipool_driver_status(result, "setting the host pool's release threshold");
 }
 
@@ -109,13 +110,13 @@ static void explain(unipool_pool_state *pool, size_t size) {
 }
 
 static unipool_status open_pool(unipool_pool_state *pool) {
-  unipool_backing *backing = &pool->backing;
-  backing->device = pool->device;
-  backing->on_the_host = true;
-  backing->total = unipool_ram_total("");
-  if (!backing->pool && unipool_has_addresses_for_pools(backing->total))
-    backing->pool = create_pool(pool->device->ordinal);
-  backing->source = backing->pool ? &node_source : &unipool_pinned_source;
+  unipool_memory *memory = &pool->memory;
+  memory->device = pool->device;
+  memory->on_the_host = true;
+  memory->total = unipool_ram_total("");
+  if (!memory->pool && unipool_has_addresses_for_pools(memory->total))
+    memory->pool = create_pool(pool->device->ordinal);
+  memory->source = memory->pool ? &node_source : &unipool_pinned_source;
   return apply_options(pool);
 }
 
@@ -160,12 +161,12 @@ bool unipool_adapter_host_in_use(void) { return unipool_host_pool && !unipool_fo
 
 uint64_t unipool_adapter_host_growths(void) {
   const unipool_pool_state *pool = unipool_host_pool;
-  return pool ? unipool_lanes_totals(&pool->lanes).misses : 0;
+  return pool ? unipool_caches_totals(&pool->caches).misses : 0;
 }
 
 bool unipool_adapter_host_survives_reset(void) {
   unipool_pool_state *pool = unipool_host_pool;
-  return (pool || !unipool_start_host(&pool, 0)) && pool->backing.pool;
+  return (pool || !unipool_start_host(&pool, 0)) && pool->memory.pool;
 }
 
 static unipool_status start(unipool_pool_state **pool) { return unipool_start_host(pool, 0); }

@@ -9,7 +9,7 @@
  */
 enum { DEEPEST = UNIPOOL_TAG_CAPACITY / 2 };
 
-static unipool_marker *_Atomic interpreters_marker;
+static unipool_mark_provider *_Atomic interpreters_provider;
 
 static _Thread_local struct {
   size_t depth;
@@ -21,14 +21,14 @@ static uint32_t pushed_tag(void) {
 }
 
 static uint32_t combine(const char *owner, bool with_site) {
-  unipool_marker *marker = interpreters_marker;
-  uint32_t mark = marker ? marker(owner, with_site) : 0;
+  unipool_mark_provider *provider = interpreters_provider;
+  uint32_t mark = provider ? provider(owner, with_site) : 0;
   uint32_t tag = pushed_tag();
   return tag ? unipool_mark(unipool_mark_site(mark), tag) : mark;
 }
 
-void unipool_adapter_set_marker(unipool_marker *marker) {
-  interpreters_marker = marker;
+void unipool_adapter_set_mark_provider(unipool_mark_provider *provider) {
+  interpreters_provider = provider;
   unipool_features.profiler.marking = true;
 }
 

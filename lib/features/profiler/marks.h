@@ -14,9 +14,9 @@ static inline uint32_t unipool_mark_tag(uint32_t mark) { return mark >> UNIPOOL_
 /* An interpreter's answer for the calling thread. It must not wait for anything, since the caller
  * may hold any lock of its framework's. `owner` is a name, or NULL if nothing is being allocated.
  */
-typedef uint32_t unipool_marker(const char *owner, bool with_site);
+typedef uint32_t unipool_mark_provider(const char *owner, bool with_site);
 
-UNIPOOL_API void unipool_adapter_set_marker(unipool_marker *marker);
+UNIPOOL_API void unipool_adapter_set_mark_provider(unipool_mark_provider *provider);
 
 /* Puts the thread under one more tag, until unipool_pop_tag. */
 void unipool_marks_push(const char *name, unipool_tag_census *census);

@@ -207,9 +207,9 @@ static void write_totals(int device, uint64_t reserved, uint64_t outside) {
   unlock_trace();
   if (!changed) return;
   unipool_block_info nothing = {.device = device};
-  unipool_label outsiders = unipool_outsiders();
-  write_row("allocate", nothing, outsiders.text, totals, 0);
-  write_row("free", nothing, outsiders.text, ",", 0);
+  unipool_label unrouted = unipool_unrouted_label();
+  write_row("allocate", nothing, unrouted.text, totals, 0);
+  write_row("free", nothing, unrouted.text, ",", 0);
 }
 
 /* Any row but a free's gets the calling thread's site and tag. */
@@ -218,16 +218,16 @@ static void write_event(const char *action, unipool_block_info block, unipool_ow
   write_row(action, block, unipool_owner_name(owner), ",", mark);
 }
 
-/* Without the supply lock, a chunk that the driver counts and we do not yet would look like an
- * outsider's. Samplers wait for each other, or a request's row could overtake its sample. */
+/* Without the slow path's lock, a segment that the driver counts and we do not yet would look like
+ * an unrouted library's. Samplers wait for each other, or a request's row could overtake its
+ * sample. */
 static void sample(unipool_pool_state *pool) {
   static pthread_mutex_t sampling = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_lock(&sampling);
-  if (unipool_try_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY)) {
-    unipool_totals totals = unipool_backing_totals(&pool->backing);
-    write_totals(pool->heap.device, totals.reserved,
-                 unipool_backing_outside(&pool->backing, totals));
-    unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
+  if (unipool_try_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH)) {
+    unipool_totals totals = unipool_memory_totals(&pool->memory);
+    write_totals(pool->heap.device, totals.reserved, unipool_memory_outside(&pool->memory, totals));
+    unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
   }
   pthread_mutex_unlock(&sampling);
 }

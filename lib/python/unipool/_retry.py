@@ -1,6 +1,6 @@
 """Has the core look for retried libraries, and the shared runtime, after each load by Python.
 
-lib/route/retried_libraries.c lists them.
+lib/intercept/retried_libraries.c lists them.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Sends libraries' own driver calls through the core. lib/route/route.h explains the kinds."""
+"""Sends libraries' own driver calls through the core. lib/intercept/route.h explains the kinds."""
 
 from __future__ import annotations
 

@@ -95,13 +95,13 @@ class Torch:
             f"-isystem{self.folder / 'include'}",
             # Naming the system's own folder would break the C++ library's #include_next.
             *[f"-isystem{cuda}"] * (cuda != Path("/usr/include")),
-            f"-isystem{SOURCE / 'lib/torch'}",
+            f"-isystem{SOURCE / 'lib/frameworks/torch'}",
         ]
 
 
 def source_arguments() -> list[str]:
     """Names every .cc file as one translation unit, so that PyTorch's headers are parsed once."""
-    main = SOURCE / "lib/torch/allocator.cc"
+    main = SOURCE / "lib/frameworks/torch/allocator.cc"
     others = sorted(set(main.parent.glob("*.cc")) - {main})
     return [*(word for other in others for word in ("-include", str(other))), str(main)]
 

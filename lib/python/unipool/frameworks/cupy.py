@@ -1,4 +1,4 @@
-"""CuPy gets the allocator in lib/cupy, behind an object that stands in for its default pool."""
+"""CuPy gets the allocator in lib/frameworks/cupy, behind an object that stands in for its default pool."""
 
 import ctypes
 import functools
