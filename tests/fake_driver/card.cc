@@ -1,6 +1,6 @@
-// Which card each device is, and how much of it is taken. A process has its cards to itself, under
-// UUIDs of their own, unless these are set:
-//   FAKE_CUDA_CARD        a file; all processes that name it share their cards
+// Which physical device each ordinal is, and how much of it is taken. A process has its devices to
+// itself, under UUIDs of their own, unless these are set:
+//   FAKE_CUDA_CARD        a file; all processes that name it share their devices
 //   FAKE_CUDA_FIRST_CARD  which of them is device 0, as with CUDA_VISIBLE_DEVICES
 // A process shows what it has taken as the length of a lock on that file. So the kernel forgets one
 // that is killed, and one that is stopped holds nobody up.
@@ -19,13 +19,13 @@
 namespace fake {
 namespace {
 
-// A lock's offset is made of the card, the process and a length in units.
-constexpr int kCardShift = 58;
+// A lock's offset is made of the device, the process and a length in units.
+constexpr int kDeviceShift = 58;
 constexpr int kProcessShift = 34;
 constexpr uint64_t kUnit = 512;
 
-struct Cards {
-  Cards() {
+struct PhysicalDevices {
+  PhysicalDevices() {
     const char *path = getenv("FAKE_CUDA_CARD");
     const char *number = getenv("FAKE_CUDA_FIRST_CARD");
     if (number) first = strtol(number, nullptr, 10);
@@ -46,16 +46,16 @@ struct Cards {
   std::map<int, uint64_t> taken;
 };
 
-Cards &cards() {
-  static auto *instance = new Cards;
+PhysicalDevices &physical_devices() {
+  static auto *instance = new PhysicalDevices;
   return *instance;
 }
 
-off_t start_of(int device) { return (cards().first + device) << kCardShift; }
+off_t start_of(int device) { return (physical_devices().first + device) << kDeviceShift; }
 
 struct flock lock_range(int command, short type, off_t from, off_t to) {
   struct flock range = {type, SEEK_SET, from, to - from};
-  if (fcntl(cards().file, command, &range)) violation("FAKE_CUDA_CARD cannot be locked");
+  if (fcntl(physical_devices().file, command, &range)) violation("FAKE_CUDA_CARD cannot be locked");
   return range;
 }
 
@@ -69,22 +69,23 @@ uint64_t taken_between(off_t from, off_t to) {
 }
 
 uint64_t taken_by_all(int device) {
-  uint64_t others = cards().file < 0 ? 0 : taken_between(start_of(device), start_of(device + 1));
-  return cards().taken[device] + others;
+  uint64_t others =
+      physical_devices().file < 0 ? 0 : taken_between(start_of(device), start_of(device + 1));
+  return physical_devices().taken[device] + others;
 }
 
 void change(int device, int64_t bytes) {
-  uint64_t &taken = cards().taken[device];
+  uint64_t &taken = physical_devices().taken[device];
   off_t own = start_of(device) + (off_t{getpid()} << kProcessShift);
   off_t before = own + static_cast<off_t>(taken / kUnit);
   off_t after = own + static_cast<off_t>((taken += bytes) / kUnit);
-  if (cards().file < 0) return;
+  if (physical_devices().file < 0) return;
   if (after > before) lock_range(F_SETLK, F_WRLCK, before, after);
   if (after < before) lock_range(F_SETLK, F_UNLCK, after, before);
 }
 
 CUuuid uuid_of(int device) {
-  std::array<uint64_t, 2> words = cards().identity;
+  std::array<uint64_t, 2> words = physical_devices().identity;
   words[1] ^= start_of(device);
   CUuuid uuid;
   memcpy(&uuid, words.data(), sizeof uuid);
@@ -93,20 +94,20 @@ CUuuid uuid_of(int device) {
 
 }  // namespace
 
-uint64_t card_free(int device) {
+uint64_t device_free(int device) {
   return settings().capacity - std::min(taken_by_all(device), settings().capacity);
 }
 
 // It takes first and looks afterwards, so that two processes cannot both have the last bytes.
-bool take_from_card(int device, uint64_t size) {
-  if (size > card_free(device)) return false;
+bool take_from_device(int device, uint64_t size) {
+  if (size > device_free(device)) return false;
   change(device, static_cast<int64_t>(size));
   if (!size || taken_by_all(device) <= settings().capacity) return true;
-  give_to_card(device, size);
+  release_to_device(device, size);
   return false;
 }
 
-void give_to_card(int device, uint64_t size) { change(device, -static_cast<int64_t>(size)); }
+void release_to_device(int device, uint64_t size) { change(device, -static_cast<int64_t>(size)); }
 
 }  // namespace fake
 
@@ -118,7 +119,7 @@ CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
   return check_device(device);
 }
 
-// The stand-in is NVML too. A handle is the device's number.
+// The fake driver is NVML too. A handle is the device's number.
 extern "C" int nvmlDeviceGetHandleByUUID(const char *text, intptr_t *handle) {
   constexpr int kNotFound = 6;
   CUuuid wanted = {};
@@ -136,7 +137,7 @@ extern "C" int nvmlDeviceGetHandleByUUID(const char *text, intptr_t *handle) {
 }
 
 extern "C" int nvmlDeviceGetMemoryInfo(intptr_t handle, uint64_t total_free_used[3]) {
-  under_lock_and_wake([&] { total_free_used[1] = card_free(static_cast<int>(handle)); });
+  under_lock_and_wake([&] { total_free_used[1] = device_free(static_cast<int>(handle)); });
   total_free_used[0] = settings().capacity;
   total_free_used[2] = total_free_used[0] - total_free_used[1];
   return 0;

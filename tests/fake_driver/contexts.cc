@@ -112,7 +112,7 @@ CUresult cuCtxDestroy_v2(CUcontext context) {
   return CUDA_SUCCESS;
 }
 
-// A green context's share of the card is not modelled.
+// A green context's share of the device is not modelled.
 CUresult cuDeviceGetDevResource(CUdevice device, void *, int) {
   FAKE_CALL(12040);
   return check_device(device);

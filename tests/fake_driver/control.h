@@ -1,4 +1,4 @@
-// Controls of the stand-in driver. Its first call reads these variables:
+// Controls of the fake driver. Its first call reads these variables:
 //   FAKE_CUDA_VERSION (13000)  FAKE_CUDA_DEVICES (1)  FAKE_CUDA_MIB (2048, per device)
 //   FAKE_CUDA_POOLS (1)        FAKE_CUDA_PEERS (1)    FAKE_CUDA_INTEGRATED (0)
 //   FAKE_CUDA_TEXTURES (1; with 0 none can be made, and with 2 their numbers come back at once)
@@ -39,7 +39,7 @@ int64_t fake_cuda_fail_call(int64_t nth, int result);
 void fake_cuda_interrupt(int64_t nth, void (*action)());
 
 // Bytes handed out and not freed, of every kind of memory. Plain allocations under 4 KiB, which the
-// core makes for its own ends, count neither here nor against the card's capacity.
+// core makes for its own ends, count neither here nor against the device's capacity.
 uint64_t fake_cuda_outstanding();
 
 // From now on cuMemPoolSetAccess fails with `result`; 0 disarms.

@@ -1,4 +1,5 @@
-// The driver calls that tests and benchmarks make. They link against the stand-in or a real driver.
+// The driver calls that tests and benchmarks make. They link against the fake driver or a real
+// driver.
 #ifndef UNIPOOL_TESTS_FAKE_DRIVER_CUDA_H_
 #define UNIPOOL_TESTS_FAKE_DRIVER_CUDA_H_
 

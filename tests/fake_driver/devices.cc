@@ -94,7 +94,7 @@ Call::Call(const char *name, uint64_t *&counter, int since) : lock_(process().lo
   if (all.calls_to_failure && !--all.calls_to_failure) injected_ = all.failure;
   if (!all.has_context && !injected_ && !strcmp(name, "cuDevicePrimaryCtxRetain")) {
     uint64_t size = static_cast<uint64_t>(variable("FAKE_CUDA_CONTEXT_MIB", 0)) << 20;
-    all.has_context = take_from_card(0, size);
+    all.has_context = take_from_device(0, size);
     if (!all.has_context) injected_ = CUDA_ERROR_OUT_OF_MEMORY;
   }
   if (all.shut_down) injected_ = CUDA_ERROR_DEINITIALIZED;
@@ -198,7 +198,7 @@ CUresult cuDeviceGetCount(int *count) {
 
 CUresult cuDeviceGetName(char *name, int capacity, CUdevice device) {
   FAKE_CALL(0);
-  snprintf(name, capacity, "Stand-in GPU");
+  snprintf(name, capacity, "Fake GPU");
   return check_device(device);
 }
 

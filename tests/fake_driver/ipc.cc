@@ -59,7 +59,7 @@ CUresult cuMemPoolDestroy(CUmemoryPool pool) {
   }
   if (pool->imported_from >= 0) close(pool->imported_from);
   if (!pool->managed)
-    give_to_card(pool->device, pool->attributes[CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT]);
+    release_to_device(pool->device, pool->attributes[CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT]);
   state().pools.remove_if([&](const Pool &each) { return &each == pool; });
   return CUDA_SUCCESS;
 }

@@ -19,7 +19,7 @@ CUresult allocate_plain(CUdeviceptr *ptr, size_t size, bool on_device) {
     return CUDA_ERROR_OUT_OF_MEMORY;
   *ptr = state().plain.take(size);
   if (!*ptr) {
-    if (on_device) give_to_card(device, counted(size));
+    if (on_device) release_to_device(device, counted(size));
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
   state().outstanding += counted(size);
@@ -30,7 +30,7 @@ CUresult allocate_plain(CUdeviceptr *ptr, size_t size, bool on_device) {
 
 Allocations::iterator erase_plain(Allocations::iterator found) {
   const auto &[address, allocation] = *found;
-  if (allocation.device != kHost) give_to_card(allocation.device, counted(allocation.size));
+  if (allocation.device != kHost) release_to_device(allocation.device, counted(allocation.size));
   state().outstanding -= counted(allocation.size);
   state().plain.give(address, allocation.size);
   return state().allocations.erase(found);
@@ -115,7 +115,7 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
   int device = 0;
   FAKE_TRY(current_device(device));
   *total = settings().capacity;
-  *free_bytes = card_free(device);
+  *free_bytes = device_free(device);
   return CUDA_SUCCESS;
 }
 

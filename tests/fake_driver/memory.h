@@ -20,12 +20,12 @@ struct CUmemPoolHandle_st {
     fake::History history;
   };
 
-  // The driver gives a pool addresses for twice its cap, or twice the card.
+  // The driver gives a pool addresses for twice its cap, or twice the device.
   explicit CUmemPoolHandle_st(uint64_t most = 0)
       : cap(most), arena(2 * (most ? most : fake::settings().capacity)) {}
 
   int device = 0;
-  bool managed = false;  // or on the host: either way it takes none of the card
+  bool managed = false;  // or on the host: either way it takes none of the device
   bool on_node = false;
   bool exportable = false;
   bool exported = false;

@@ -1,4 +1,4 @@
-// The state of the stand-in driver, all under one lock.
+// The state of the fake driver, all under one lock.
 #ifndef UNIPOOL_TESTS_FAKE_DRIVER_MODEL_H_
 #define UNIPOOL_TESTS_FAKE_DRIVER_MODEL_H_
 
@@ -197,9 +197,9 @@ CUcontext context_of(int device);  // the primary one
 void wait_for_plain_frees();
 void forget_textures(CUcontext context);
 
-uint64_t card_free(int device);
-bool take_from_card(int device, uint64_t size);
-void give_to_card(int device, uint64_t size);
+uint64_t device_free(int device);
+bool take_from_device(int device, uint64_t size);
+void release_to_device(int device, uint64_t size);
 
 // Whether the bytes start in one allocation and run past its end.
 bool overruns(CUdeviceptr address, size_t size);
@@ -213,6 +213,7 @@ void use(const Stream &stream, Step step, CUdeviceptr address, size_t size, Acce
 void require_peer_access(const Stream &stream, CUdeviceptr address);
 void free_plain_memory_of(CUcontext context);
 void release_settled_memory();
+void release_memory_freed_on(const Stream &destroyed);
 
 }  // namespace fake
 

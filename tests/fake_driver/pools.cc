@@ -59,13 +59,13 @@ void release_if(Pool &pool, Condition holds) {
 }
 
 void trim(Pool &pool, uint64_t keep) {
-  while (!pool.idle.empty() && pool.attributes[kReserved] >= keep + kGranule) {
+  while (!pool.idle.empty() && pool.attributes[kReserved] - kGranule >= keep) {
     uint64_t granule = pool.idle.back();
     if (granule && !pool.bytes_in_granule.count(granule))
       madvise(reinterpret_cast<void *>(granule * kGranule), kGranule, MADV_DONTNEED);
     pool.idle.pop_back();
     adjust(pool, kReserved, -static_cast<int64_t>(kGranule));
-    if (!pool.managed) give_to_card(pool.device, kGranule);
+    if (!pool.managed) release_to_device(pool.device, kGranule);
   }
 }
 
@@ -184,16 +184,24 @@ CUresult current_pool(Pool *&pool, int device) {
 
 bool take_after_trimming(int device, uint64_t size, const Pool *spared) {
   for (Pool &pool : state().pools) {
-    if (size <= card_free(device)) break;
+    if (size <= device_free(device)) break;
     if (pool.device == device && &pool != spared) trim(pool, 0);
   }
-  return take_from_card(device, size);
+  return take_from_device(device, size);
 }
 
 void release_settled_memory() {
   for (Pool &pool : state().pools) {
     release_if(pool, [](const Pool::Hole &hole) { return settled(hole.freed); });
     trim(pool, pool.attributes[kThreshold]);
+  }
+}
+
+void release_memory_freed_on(const Stream &destroyed) {
+  for (Pool &pool : state().pools) {
+    release_if(pool, [&](const Pool::Hole &hole) {
+      return hole.freed.timeline == destroyed.timeline && hole.clock.finished();
+    });
   }
 }
 

@@ -52,7 +52,7 @@ Whereabouts Whereabouts::in(const void *handle) {
 
 int own_pages() {
   static int file = [] {
-    int made = memfd_create("stand-in memory", MFD_CLOEXEC);
+    int made = memfd_create("fake device memory", MFD_CLOEXEC);
     if (ftruncate(made, off_t{1} << 56)) violation("there is no file for shared memory");
     return made;
   }();

@@ -267,6 +267,7 @@ CUresult cuStreamDestroy_v2(CUstream handle) {
   FAKE_CALL(0);
   if (!all_streams().handles.erase(handle)) violation("a stream was destroyed twice");
   if (handle->stream->capture) abandon_capture(*handle->stream);
+  release_memory_freed_on(*handle->stream);
   handle->stream.reset();
   all_streams().dead_handles.push_back(handle);
   return CUDA_SUCCESS;

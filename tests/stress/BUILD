@@ -8,6 +8,7 @@ cc_library(
         "block_kinds.cc",
         "model.cc",
         "model_audits.cc",
+        "model_gates.cc",
         "model_graphs.cc",
         "model_streams.cc",
     ],

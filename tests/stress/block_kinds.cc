@@ -18,7 +18,7 @@ unipool_status drop_array(void *ptr, Named current) {
   return unipool_adapter_drop(ptr, current.handle, current.lifetime, nullptr);
 }
 
-// All threads are one owner here, so they meet in the legacy stream's lane.
+// All threads are one owner here, so they meet in the legacy stream's cache.
 unipool_status allocate_in_c(void **ptr, size_t size, Named stream, unipool_owner) {
   return unipool_alloc(ptr, size, stream.device, stream.handle);
 }

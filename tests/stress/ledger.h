@@ -16,7 +16,7 @@ inline void require(bool holds, const char *otherwise) {
   abort();
 }
 
-class Ledger {
+class Claims {
  public:
   // `graph` is the one being captured, which may have its own memory again.
   void add(const void *ptr, size_t size, const void *graph) {

@@ -23,7 +23,7 @@ void keep(Block &block, Stream &stream) {
 }  // namespace
 
 void World::free(const Block &block, Named stream) {
-  ledger.remove(block.ptr);
+  claims.remove(block.ptr);
   MUST(block.kind->free(block.ptr, stream));
   for (Stream *kept : block.kept) kept->keepers--;
 }
@@ -70,21 +70,23 @@ size_t Actor::pick_size() {
   if (sort < 150) return 1 + choose_(kMiB);
   if (sort < 160) return kMiB - 1 + choose_(3);
   if (sort < 196) return kMiB + choose_(12 * kMiB);
-  return kMiB * (1 + choose_(world_.has(kShortages) ? 800 : 80));
+  return kMiB * (1 + choose_(world_.has(kOutOfMemory) && !gated_ ? 800 : 80));
 }
 
-// Empty if memory is short, which only an audit can call wrong.
+// Empty if out of memory, which only an audit can call wrong.
 std::optional<Block> Actor::obtain(const BlockKind &kind, Stream &stream, size_t size) {
   Block block = {&kind,     nullptr, size,        stream.device,
                  one_in(4), &stream, stream.life, stream.handle};
   bool captured = capturing_ && capturing_->stream == &stream;
-  if (kind.rule == Rule::kOwnStream && !captured)
-    wait_for_all(stream, stream.owed[block.owner][is_large(size)]);
+  if (gated_ && !has_room(size, stream.device)) return std::nullopt;
   if (stream.handle <= CU_STREAM_PER_THREAD) enter(stream);
   unipool_status status = kind.allocate(&block.ptr, size, stream, owners_[block.owner]);
   if (status == UNIPOOL_OUT_OF_MEMORY) return std::nullopt;
   MUST(status);
-  world_.ledger.add(block.ptr, size, captured ? capturing_ : nullptr);
+  // As late as a native allocator allows: the allocation itself must not disturb the readers.
+  if (kind.rule == Rule::kOwnStream && !captured)
+    wait_for_all(stream, stream.owed[block.owner][is_large(size)]);
+  world_.claims.add(block.ptr, size, captured ? capturing_ : nullptr);
   keep(block, stream);
   return block;
 }
@@ -92,7 +94,7 @@ std::optional<Block> Actor::obtain(const BlockKind &kind, Stream &stream, size_t
 std::optional<Block> Actor::make(const BlockKind &kind, Stream &stream, size_t size) {
   std::optional<Block> block = obtain(kind, stream, size);
   if (!block) return block;
-  if (kind.ready_at_once && !capturing_) {
+  if (kind.ready_at_once && !capturing_ && !gated_) {
     Stream &first = pick_stream_for(block->device);
     touch(*block, first, true);
     kind.rule == Rule::kWholeDevice ? wait_for(stream, first) : synchronize(first);
@@ -135,6 +137,14 @@ void Actor::disown(Block &block) {
   block.home = nullptr;
 }
 
+void Actor::allocate_block() {
+  if (held_.size() >= kMostBlocks) return free_block();
+  const BlockKind &kind = pick_kind();
+  Stream &stream = pick_stream();
+  if (std::optional<Block> block = make(kind, stream, pick_size()))
+    held_.push_back(std::move(*block));
+}
+
 void Actor::free_block() {
   Block block = take_any(held_);
   Stream *home = home_of(block);
@@ -153,6 +163,31 @@ void Actor::free_block() {
   if (is_default) enter(stream);
   disown(block);
   world_.free(block, named);
+}
+
+// Frees arrays that another stream still reads, undeclared. Then it allocates another size, waits
+// for the reader, and writes. Their memory may be split or merged for that, but not remapped.
+void Actor::reallocate_under_a_reader() {
+  Stream &stream = pick_stream();
+  Stream &reader = pick_stream_for(stream.device);
+  size_t size = one_in(4) ? pick_size() : kMiB * (2 + choose_(80));
+  std::vector<Block> read;
+  for (unsigned count = 1 + choose_(3); count--;) {
+    if (std::optional<Block> block = make(array_kind(), stream, size))
+      read.push_back(std::move(*block));
+  }
+  wait_for(reader, stream);
+  for (Block &block : read) {
+    touch(block, reader, false);
+    block.undeclared |= reader.bit;
+    if (stream.handle <= CU_STREAM_PER_THREAD) enter(stream);
+    disown(block);
+    world_.free(block, stream);
+  }
+  size_t other_size = one_in(2) ? size / 2 + 1 : size + size / 2 * (1 + choose_(4));
+  if (std::optional<Block> block = make(array_kind(), stream, other_size))
+    held_.push_back(std::move(*block));
+  if (held_.size() > kMostBlocks) free_block();
 }
 
 void Actor::free_in_callback(Block block) {
@@ -205,7 +240,7 @@ void Actor::step() {
   if (drawn(3) && alone) return audit();
   if (drawn(50)) return synchronize(pick_stream());
   if (drawn(5)) return MUST(wrap_trim(static_cast<int>(choose_(world_.devices))));
-  if (drawn(10) && world_.has(kShortages)) return change_policy();
+  if (drawn(10) && world_.has(kOutOfMemory)) return change_policy();
   if (drawn(50) && world_.has(kDyingStreams)) return replace_stream();
   if (drawn(3) && world_.has(kOtherContexts)) return replace_context();
   if (drawn(25) && (world_.has(kCaptures) || world_.has(kFailedCaptures))) return capture();
@@ -215,13 +250,9 @@ void Actor::step() {
     enter(stream);
     gate_.emplace(stream.handle, 1ms);
   }
-  if (held_.empty() || (drawn(4500) && held_.size() < kMostBlocks)) {
-    const BlockKind &kind = pick_kind();
-    Stream &stream = pick_stream();
-    if (std::optional<Block> block = make(kind, stream, pick_size()))
-      held_.push_back(std::move(*block));
-    return;
-  }
+  if (drawn(15) && alone && world_.has(kGatedStreams)) return run_beside_a_gate();
+  if (drawn(100) && world_.has(kUndeclaredReaders)) return reallocate_under_a_reader();
+  if (held_.empty() || drawn(4500)) return allocate_block();
   if (drawn(8) && world_.has(kCallbacks)) return free_in_callback(take_any(held_));
   if (drawn(200) && !alone) return post_or_collect();
   if (drawn(800)) return read_elsewhere(held_[choose_(held_.size())]);

@@ -1,6 +1,6 @@
 // Plays random programs that order their work no more than the frameworks' own allocators demand.
-// The stand-in driver checks every use of every byte, the ledger checks who is given what, and
-// audits check that freed memory comes back.
+// The fake driver checks every use of every byte, the claims show who is given what, and
+// audits check that freed memory comes back and that nothing waits for a gated stream.
 #ifndef UNIPOOL_TESTS_STRESS_MODEL_H_
 #define UNIPOOL_TESTS_STRESS_MODEL_H_
 
@@ -25,12 +25,14 @@ enum Habit {
   kCallbacks,
   kDyingStreams,
   kSlowStreams,
-  kShortages,
+  kGatedStreams,
+  kOutOfMemory,
   kHabits
 };
 
-constexpr const char *kHabitNames[kHabits] = {"readers",   "contexts", "captures",     "failures",
-                                              "callbacks", "deaths",   "slow_streams", "shortages"};
+constexpr const char *kHabitNames[kHabits] = {"readers",      "contexts",  "captures",
+                                              "failures",     "callbacks", "deaths",
+                                              "slow_streams", "gates",     "out_of_memory"};
 
 using StreamSet = uint64_t;  // a bit for each of an actor's streams
 
@@ -44,7 +46,7 @@ struct Stream : Named {
   uint64_t life = 0;  // changes when a new stream takes this one's place
   CUevent event = nullptr;
   std::atomic<int> keepers = 0;  // blocks and graphs that it must outlive
-  // Readers of freed blocks, to wait for before that owner's next small or large allocation here.
+  // Readers of freed blocks, to wait for before writing that owner's next small or large block.
   StreamSet owed[kOwners][2] = {};
 };
 
@@ -68,7 +70,8 @@ struct World {
   bool peers = true;
   int threads = 1;
   unsigned habits = ~0U;
-  Ledger ledger;
+  bool markers = true;  // without them, the library releases memory only where it may wait
+  Claims claims;
   std::atomic<int> callbacks_due = 0;
   std::mutex lock;
   std::list<std::deque<Stream>> streams;  // each actor's, which its blocks may outlive
@@ -133,7 +136,9 @@ class Actor {
   void record(Block &block, Stream &stream);
   void read_elsewhere(Block &block);
   void disown(Block &block);
+  void allocate_block();
   void free_block();
+  void reallocate_under_a_reader();
   void free_in_callback(Block block);
   void post_or_collect();
   void change_policy();
@@ -146,6 +151,11 @@ class Actor {
   void allocate_during_capture(const Graph &graph);
   void end_graph(std::list<Graph>::iterator graph);
   void replay();
+
+  // model_gates.cc
+  void run_beside_a_gate();
+  void step_without_waiting();
+  static bool has_room(size_t size, int device);
 
   // model_audits.cc
   void check_counters();
@@ -164,6 +174,7 @@ class Actor {
   std::vector<Block> held_;
   std::list<Graph> graphs_;
   Graph *capturing_ = nullptr;
+  bool gated_ = false;  // the program must do nothing that may wait
   unsigned focus_ = 0;
 };
 

@@ -55,8 +55,9 @@ void Actor::audit() {
   for (int device = 0; device < world_.devices; device++) {
     Stream &stream = pick_stream_on(device);
     std::optional<Block> most = make(array_kind(), stream, share(graphs_.empty() ? 0.9 : 1));
-    require(most || !graphs_.empty(), "a request ran out of memory on an empty card");
+    require(most || !graphs_.empty(), "a request ran out of memory on an empty device");
     if (most) world_.free(*most, stream);
+    if (!world_.markers) MUST(wrap_trim(device));
   }
   require(eventually([&] { return pending_on_all(world_) <= may_hold; }),
           "memory is held that no graph or running work uses");
@@ -98,7 +99,7 @@ void check_nothing_is_left(World &world, bool unaided) {
   for (int device = 0; device < world.devices; device++)
     require(!stats(device).allocated, "a free was lost");
   if (!graphs_die(world)) return;
-  require(!unaided || eventually([&] { return !pending_on_all(world); }),
+  require(!unaided || !world.markers || eventually([&] { return !pending_on_all(world); }),
           "freed memory did not come back without a further call");
   require(eventually([] { return !wrap_trim(UNIPOOL_ALL_DEVICES) && !fake_cuda_outstanding(); }),
           "a trim left memory with the library");

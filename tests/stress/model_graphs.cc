@@ -27,7 +27,7 @@ void Actor::add_temporary(Graph &graph, Stream *branch) {
   Stream &stream = *graph.stream;
   std::optional<Block> block = make(kind, stream, std::min(pick_size(), 40 * kMiB));
   if (!block) return;
-  world_.ledger.add_to_graph(block->ptr, block->size, &graph);
+  world_.claims.add_to_graph(block->ptr, block->size, &graph);
   graph.may_hold += padded(block->size);
   if (branch && one_in(2)) {
     wait_for(*branch, stream);
@@ -93,7 +93,7 @@ void Actor::capture() {
   if (forks) wait_for(branch, stream);
   if (input) {
     touch(*input, stream, false);
-    world_.ledger.add_to_graph(input->ptr, input->size, &graph);
+    world_.claims.add_to_graph(input->ptr, input->size, &graph);
     graph.may_hold += padded(input->size);
     world_.free(*input, stream);
   }
@@ -105,14 +105,14 @@ void Actor::capture() {
       drop_during_capture(graph);
     } else if (action < 39) {
       allocate_during_capture(graph);
-    } else {
+    } else if (!gated_) {
       MUST(wrap_trim(stream.device));
     }
   }
   if (forks) wait_for(stream, branch);
 
   if (fails) {
-    world_.ledger.remove_graph(&graph);
+    world_.claims.remove_graph(&graph);
     require(try_to_synchronize(stream), "a captured stream was synchronized");
     if (std::optional<Block> late = obtain(array_kind(), stream, pick_size()))
       world_.free(*late, stream);
@@ -130,7 +130,7 @@ void Actor::capture() {
   if (fails) return end_graph(std::prev(graphs_.end()));
   MUST(cuGraphInstantiateWithFlags(&graph.exec, captured, 0));
   MUST(cuGraphDestroy(captured));
-  if (!world_.has(kCallbacks) || !one_in(5)) return;
+  if (!world_.has(kCallbacks) || gated_ || !one_in(5)) return;
   if (std::optional<Block> later = make(array_kind(), stream, 30 * kMiB))
     free_in_callback(std::move(*later));
 }
@@ -140,7 +140,7 @@ void Actor::end_graph(std::list<Graph>::iterator graph) {
   enter(*graph->stream);
   while (!graph->outputs.empty() && one_in(2))
     world_.free(take_any(graph->outputs), *graph->stream);
-  world_.ledger.remove_graph(&*graph);
+  world_.claims.remove_graph(&*graph);
   if (graph->exec) MUST(cuGraphExecDestroy(graph->exec));
   for (Block &output : graph->outputs) held_.push_back(std::move(output));
   graph->stream->keepers--;

@@ -122,10 +122,10 @@ void Actor::replace_stream() {
   }
   retire(stream);
   CUstream old = stream.handle;
-  bool heir_gets_handle = !one_in(3);
-  if (heir_gets_handle) MUST(cuStreamDestroy_v2(old));
+  bool handle_is_reused = !one_in(3);
+  if (handle_is_reused) MUST(cuStreamDestroy_v2(old));
   open(stream);
-  if (!heir_gets_handle) MUST(cuStreamDestroy_v2(dead_handle_ = old));
+  if (!handle_is_reused) MUST(cuStreamDestroy_v2(dead_handle_ = old));
 }
 
 void Actor::destroy_context(bool green) {

@@ -18,14 +18,33 @@ struct Platform {
   int peers;
   int pools;
   int threads;
+  unsigned without = 0;  // habits
+  int textures = 1;
+  int confines = 1;
+};
+
+// The driver places large blocks only for a program that keeps to one device and one context.
+constexpr unsigned kOneContext = 1U << model::kOtherContexts;
+
+constexpr Platform kPlatforms[] = {
+    {13000, 2, 1, 1, 4},
+    {13000, 1, 1, 1, 1},
+    {12080, 2, 0, 1, 3},
+    {12020, 2, 1, 1, 1},
+    {11080, 2, 1, 1, 3},
+    {11080, 1, 1, 1, 1, kOneContext},
+    {11020, 1, 1, 1, 2},
+    {12080, 1, 1, 0, 2},
+    {12080, 1, 1, 0, 1},
+    {13000, 1, 1, 1, 1, kOneContext},
+    {13000, 1, 1, 1, 3, kOneContext},
+    {13000, 1, 1, 1, 1, kOneContext, 0},
+    {13000, 1, 1, 1, 1, kOneContext, 2},
+    {13000, 1, 1, 1, 1, kOneContext, 1, 0},
 };
 
 class Model : public testing::TestWithParam<Platform> {};
-INSTANTIATE_TEST_SUITE_P(Platforms, Model,
-                         testing::Values(Platform{13000, 2, 1, 1, 4}, Platform{13000, 1, 1, 1, 1},
-                                         Platform{12080, 2, 0, 1, 3}, Platform{12020, 2, 1, 1, 1},
-                                         Platform{11080, 2, 1, 1, 3}, Platform{11080, 1, 1, 1, 1},
-                                         Platform{11020, 1, 1, 1, 2}, Platform{12080, 1, 1, 0, 2}));
+INSTANTIATE_TEST_SUITE_P(Platforms, Model, testing::ValuesIn(kPlatforms));
 
 // Odd seeds have every habit. Even ones have a few, since one habit's waits can hide another's bug.
 unsigned habits_for(uint64_t seed) {
@@ -39,7 +58,8 @@ unsigned habits_for(uint64_t seed) {
 
 void play(const Platform &platform, uint64_t seed, uint64_t steps) {
   model::World world{platform.version, platform.devices, platform.peers != 0, platform.threads,
-                     habits_for(seed)};
+                     habits_for(seed) & ~platform.without};
+  world.markers = platform.textures == 1;
   if (seed % 4 < 2) unipool_adapter_expect_exports();
   // With the cache off, the core orders frees in another way for compute-sanitizer.
   if (seed % 3 == 1) set_variable("NV_SANITIZER_INJECTION_PORT_BASE", 1);
@@ -64,6 +84,8 @@ TEST_P(Model, AProgramThatIsRightOnANativeAllocatorIsRightHere) {
   set_variable("FAKE_CUDA_DEVICES", platform.devices);
   set_variable("FAKE_CUDA_PEERS", platform.peers);
   set_variable("FAKE_CUDA_POOLS", platform.pools);
+  set_variable("FAKE_CUDA_TEXTURES", platform.textures);
+  set_variable("FAKE_CUDA_CONFINES", platform.confines);
 
   // Each round has a fresh process, so its seed alone repeats it.
   constexpr uint64_t kRound = 100000;

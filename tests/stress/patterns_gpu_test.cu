@@ -1,6 +1,6 @@
 // Eight threads and sixteen streams fill blocks, pass them between streams and check every word,
-// close to a full card. PATTERN_SECONDS and PATTERN_PERCENT set the length and the share of the
-// card.
+// close to a full device. PATTERN_SECONDS and PATTERN_PERCENT set the length and the share of the
+// device.
 #include <cuda_runtime.h>
 #include <gtest/gtest.h>
 
@@ -101,7 +101,7 @@ class Patterns : public testing::Test {
   std::deque<Block> queue;
 };
 
-TEST_F(Patterns, NoWordIsWrongCloseToAFullCard) {
+TEST_F(Patterns, NoWordIsWrongCloseToAFullDevice) {
   size_t total = 0;
   ASSERT_EQ(cudaMalloc(&wrong, sizeof *wrong), cudaSuccess);
   cudaMemset(wrong, 0, sizeof *wrong);
@@ -138,7 +138,8 @@ TEST_F(Patterns, NoWordIsWrongCloseToAFullCard) {
   ASSERT_EQ(unipool_trim(0), UNIPOOL_OK);
   ASSERT_EQ(unipool_get_stats(&stats, 0), UNIPOOL_OK);
   printf(
-      "%zu blocks, %zu GiB checked, peak %.0f%% of the card, %lu hits, %lu retries, %lu failures\n",
+      "%zu blocks, %zu GiB checked, peak %.0f%% of the device, %lu hits, %lu retries, %lu "
+      "failures\n",
       rounds.load(), checked >> 30, 100.0 * stats.allocated_peak / total, stats.hits, stats.retries,
       stats.failures);
   EXPECT_EQ(wrong_words, 0U);

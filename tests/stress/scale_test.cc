@@ -15,7 +15,7 @@ double heap() {
   return static_cast<double>(info.uordblks + info.hblkhd);
 }
 
-// The figures include the stand-in's own records.
+// The figures include the fake driver's own records.
 TEST_F(Scale, BytesPerBlockStayFlatUpToAMillion) {
   std::vector<void *> blocks;
   blocks.reserve(1000000);
@@ -40,7 +40,7 @@ void expect_flat(const std::function<void()> &short_life) {
     ASSERT_LE(stats().used, 32 * kMiB);
   }
   MUST(cuCtxSynchronize());
-  // The stand-in keeps 32 bytes for every stream that there has been.
+  // The fake driver keeps 32 bytes for every stream that there has been.
   EXPECT_LT(heap() - warm, 10000 * 80);
   expect_nothing_held();
 }
