@@ -146,6 +146,7 @@ TEST_F(GraphInput, GoesToNoOtherStreamOrOwnerOnceFreed) {
   MUST(cuGraphLaunch(graph, a));
   for (size_t index = 0; index < sizes.size(); index++)
     EXPECT_EQ(get(static_cast<unsigned *>(seen) + index, a), 7U) << "of " << sizes[index];
+  MUST(cuGraphExecDestroy(graph));
   EXPECT_EQ(alloc(sizes.back(), a), inputs.back());
 }
 
