@@ -198,7 +198,7 @@ CUresult cuDeviceGetCount(int *count) {
 
 CUresult cuDeviceGetName(char *name, int capacity, CUdevice device) {
   FAKE_CALL(0);
-  snprintf(name, capacity, "Fake GPU");
+  snprintf(name, capacity, "Stand-in GPU");
   return check_device(device);
 }
 
