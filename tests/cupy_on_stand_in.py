@@ -16,6 +16,7 @@ _new_capsule = ctypes.PYFUNCTYPE(py_object, c_void_p, c_void_p, c_void_p)(
 )
 _name_of = ctypes.PYFUNCTYPE(c_void_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _ON_DEVICE = 2
+_RELAXED = 2
 _kept = []
 _thread = threading.local()
 
@@ -53,6 +54,22 @@ def _new_event(flags=0):
     return event.value
 
 
+def _begin_capture(stream):
+    driver("cuStreamBeginCapture_v2", c_void_p(stream), _RELAXED)
+
+
+def _end_capture(stream):
+    graph = c_void_p()
+    driver("cuStreamEndCapture", c_void_p(stream), byref(graph))
+    return graph.value
+
+
+def _instantiate(graph):
+    ready = c_void_p()
+    driver("cuGraphInstantiateWithFlags", byref(ready), c_void_p(graph), c_size_t(0))
+    return ready.value
+
+
 def _calling(name, *more):
     return lambda *handles: driver(name, *map(c_void_p, handles), *more)
 
@@ -75,6 +92,11 @@ def import_cupy():
         ("streamDestroy", destroy_stream, py_object, c_ssize_t),
         ("streamSynchronize", _calling("cuStreamSynchronize"), py_object, c_ssize_t),
         ("streamIsCapturing", lambda: 0, c_int),
+        ("streamBeginCapture", _begin_capture, py_object, c_ssize_t),
+        ("streamEndCapture", _end_capture, c_ssize_t, c_ssize_t),
+        ("graphInstantiate", _instantiate, c_ssize_t, c_ssize_t),
+        ("graphDestroy", _calling("cuGraphDestroy"), py_object, c_ssize_t),
+        ("graphExecDestroy", _calling("cuGraphExecDestroy"), py_object, c_ssize_t),
         ("streamWaitEvent", _calling("cuStreamWaitEvent", 0), py_object, c_ssize_t, c_ssize_t),
         ("eventCreateWithFlags", _new_event, c_ssize_t, c_uint),
         ("eventRecord", _calling("cuEventRecord"), py_object, c_ssize_t, c_ssize_t),

@@ -28,10 +28,6 @@ LINKS_RUNTIME = f"""int cudaMalloc(void *, unsigned long);
 
 
 def fill_the_cache():
-    """Call it just before the request, which needs no retry once the cache has lain idle.
-
-    The weights keep the pool from being nearly empty, which would give everything back.
-    """
+    """Call it just before the request, which needs no retry once the cache has lain idle."""
     use_device()
-    _core.allocate(CARD // 10, 0, 0)
     _core.free(_core.allocate(WANTED, 0, 0), 0)

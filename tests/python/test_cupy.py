@@ -154,6 +154,26 @@ def test_an_array_dropped_in_a_capture_stays_with_the_graph(release):
         assert cupy.empty(1000, "uint8").data.ptr != address
 
 
+@on_each(*RELEASES)
+def test_an_input_of_a_capture_that_allocates_nothing_keeps_to_its_stream(release):
+    cupy, _, _ = start()
+
+    def another_stream_gets_it(*, captured):
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            array = cupy.empty(64 * MiB, "uint8")
+            address = array.data.ptr
+            if captured:
+                stream.begin_capture()
+                _graph = stream.end_capture()
+            del array
+        driver("cuCtxSynchronize")
+        with cupy.cuda.Stream(non_blocking=True):
+            return cupy.empty(64 * MiB, "uint8").data.ptr == address
+
+    assert another_stream_gets_it(captured=False)
+    assert not another_stream_gets_it(captured=True)
+
+
 @on_each(*RELEASES, CUPY_CUDA_PER_THREAD_DEFAULT_STREAM="1")
 def test_stream_0_is_each_threads_own_when_cupy_says_so(release):
     cupy, _, _ = start()

@@ -20,7 +20,7 @@ import pytest
 from helpers import STAND_IN, MiB, command, output, program
 
 MOST = 1400 * MiB  # of 2048
-HEADROOM = 2048 * MiB // 16
+ROOM_TO_START = 2048 * MiB // 16
 PROTOCOL, COUNTERS, TRIM = b"unipoolA", 1, 2
 REPORT_SIZE = 760
 
@@ -172,19 +172,21 @@ def test_a_newcomer_gets_room_for_its_context_and_its_libraries(start):
     assert start(FAKE_CUDA_CONTEXT_MIB="64").use(1) == "fits"
     assert first.use(1920 * MiB) == "fits"
     free = "_core.pool_stats(0).device_free"
-    assert first(free) < HEADROOM
+    assert first(free) < ROOM_TO_START
     # It waits for no more than this, so the rest may still be on its way.
-    assert start()(free) >= HEADROOM
+    assert start()(free) >= ROOM_TO_START
     card()  # the thread that gives also answers, so this waits for the rest
     assert first(free) >= MOST
 
 
-def test_a_device_without_pools_gives_too(start):
+def test_on_a_device_without_pools_only_a_process_itself_releases_its_memory(start):
     first, second = (start(FAKE_CUDA_POOLS="0") for _ in range(2))
     for process in (first, second):
         process("os.dup2(os.open(os.devnull, os.O_WRONLY), 2)")  # it warns that it has none
     assert first.use(1000 * MiB) == "fits"
+    assert "out of memory" in second.use()
     assert first.reserved() == 1000 * MiB
+    first("unipool.trim()")
     assert second.use() == "fits"
 
 

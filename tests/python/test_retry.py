@@ -33,7 +33,7 @@ def test_an_unknown_library_soon_gets_freed_memory_without_asking(tmp_path, sour
     unipool.install(cache=cache)
     solver = CDLL(build_library(tmp_path / "libsolver.so", source, STAND_IN_DRIVER))
     fill_the_cache()
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 10
     while solver.work() != 0:
         assert time.monotonic() < deadline
         time.sleep(0.05)

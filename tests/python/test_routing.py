@@ -25,7 +25,7 @@ from versions import on_each
 import unipool
 from unipool import _core, _options, _route, frameworks
 
-OUR_THRESHOLD = 1536 * MiB
+OUR_THRESHOLD = 2048 * MiB  # the whole device
 
 
 def with_jax(**variables):
