@@ -6,20 +6,20 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-STAND_IN = {"LD_LIBRARY_PATH": str(ROOT / ".cache/stand_in")}  # tools/test puts it there
-STAND_IN_DRIVER = ROOT / ".cache/stand_in/libcuda.so.1"
+FAKE_DRIVER = {"LD_LIBRARY_PATH": str(ROOT / ".cache/stand_in")}  # tools/test puts it there
+FAKE_DRIVER_LIBRARY = ROOT / ".cache/stand_in/libcuda.so.1"
 MiB = 1 << 20
 GiB = 1 << 30
 
 
-def torch_stand_in(version="2.16.0"):
+def torch_on_fake_driver(version="2.16.0"):
     """Variables under which that real PyTorch wheel imports and starts, after tools/test --all.
 
     Kernels do nothing. Copies, such as clone(), work, and the driver checks their order.
     """
     runtime = ROOT / f".cache/stand_in/torch-{version}"
     return {
-        "LD_LIBRARY_PATH": f"{runtime}:{STAND_IN['LD_LIBRARY_PATH']}",
+        "LD_LIBRARY_PATH": f"{runtime}:{FAKE_DRIVER['LD_LIBRARY_PATH']}",
         "PYTHONPATH": str(ROOT / ".cache/torch" / version),
         "UNIPOOL_BUILD_DIR": str(runtime),
     }

@@ -1,5 +1,5 @@
-"""What the tests of the native rule share: one face for PyTorch and CuPy, and work queued through
-the driver itself, which loads no kernel and so never waits unasked."""
+"""For tests that hold on unipool and on a native allocator alike: one interface to PyTorch and
+CuPy, and work queued through the driver itself, which loads no kernel and so never waits."""
 
 import contextlib
 import ctypes
@@ -195,7 +195,7 @@ class _Alarm(ctypes.Structure):
 
 class Gate:
     """Holds a stream up until it is opened. So that a wrong wait fails the test and does not hang
-    it, a timer that needs no interpreter lock opens the gate after `longest` seconds."""
+    it, a timer that needs no GIL opens the gate after `longest` seconds."""
 
     _libc = ctypes.CDLL("librt.so.1")
     _semaphores = []  # noqa: RUF012 - the driver's thread and the timer may outlive a gate

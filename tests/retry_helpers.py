@@ -1,12 +1,12 @@
-"""Libraries that allocate by themselves, and a cache that stands in their way."""
+"""Libraries that allocate by themselves, and a cache that holds the memory they need."""
 
-from helpers import STAND_IN, MiB, use_device
+from helpers import FAKE_DRIVER, MiB, use_device
 
 from unipool import _core
 
-CARD = 2048 * MiB
-WANTED = CARD * 6 // 10
-FULL_CACHE = STAND_IN | {"UNIPOOL_CACHE": "100%"}
+DEVICE_SIZE = 2048 * MiB
+WANTED = DEVICE_SIZE * 6 // 10
+FULL_CACHE = FAKE_DRIVER | {"UNIPOOL_CACHE": "100%"}
 
 LINKS_DRIVER = f"""int cuMemAlloc_v2(void *, unsigned long);
     int work(void) {{ void *ptr; return cuMemAlloc_v2(&ptr, {WANTED}); }}"""

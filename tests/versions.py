@@ -1,7 +1,7 @@
 """Runs a test on each release of a framework that tools/install_versions has installed."""
 
 import pytest
-from helpers import ROOT, STAND_IN
+from helpers import FAKE_DRIVER, ROOT
 
 
 def on_each(*patterns, **variables):
@@ -17,7 +17,9 @@ def on_each(*patterns, **variables):
             pytest.param(
                 folder,
                 id=folder.name if folder else "venv",
-                marks=pytest.mark.isolated(PYTHONPATH=str(folder or ""), **STAND_IN, **variables),
+                marks=pytest.mark.isolated(
+                    PYTHONPATH=str(folder or ""), **FAKE_DRIVER, **variables
+                ),
             )
             for folder in folders
             if not folder or folder.suffix != ".part"

@@ -1,5 +1,5 @@
 /* As Python ends, it frees the frames of daemon threads, which may still be in an operator. So an
- * atexit function closes this gate first. Python.h's own test covers a gate made too late. */
+ * atexit function closes this gate first. Py_IsInitialized covers a module loaded after that. */
 #include "lib/sites/parts.h"
 
 #include <pthread.h>
@@ -23,7 +23,7 @@ bool gate_enter(void) {
 
 void gate_leave(void) { inside--; }
 
-PyObject *gate_close(PyObject *module, PyObject *unused) {
+static PyObject *close_gate(PyObject *module, PyObject *unused) {
   (void)module;
   (void)unused;
   closed = true;
@@ -31,4 +31,14 @@ PyObject *gate_close(PyObject *module, PyObject *unused) {
   while (inside) sched_yield();
   PyEval_RestoreThread(thread);
   Py_RETURN_NONE;
+}
+
+bool gate_prepare(void) {
+  static PyMethodDef closer = {"close_gate", close_gate, METH_NOARGS, NULL};
+  PyObject *module = PyImport_ImportModule("atexit");
+  PyObject *result =
+      module ? PyObject_CallMethod(module, "register", "N", PyCFunction_New(&closer, NULL)) : NULL;
+  Py_XDECREF(module);
+  Py_XDECREF(result);
+  return result != NULL;
 }

@@ -1,6 +1,7 @@
-/* A tag lives in a context variable, so that it follows threads and asyncio's tasks. Python.h reads
- * one only with the GIL. But only a context's own thread changes it, and its map is immutable, so
- * the label is found there by the collector's traversal, which changes no reference count. */
+/* A tag lives in a context variable, so that it follows threads and asyncio's tasks. The C API
+ * reads one only with the GIL. But only a context's own thread changes it, and its map is
+ * immutable, so the label is found there by the collector's traversal, which changes no reference
+ * count. */
 #include "lib/sites/parts.h"
 
 /* The smallest thread state, that of 3.10, has this many words. */

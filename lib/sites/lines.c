@@ -1,5 +1,5 @@
-/* Picks the user's own lines from a stack, and remembers the answer by the stack's hash. Of
- * Python.h only lines_start uses anything. */
+/* Picks the user's own lines from a stack, and remembers the answer by the stack's hash. Only
+ * lines_start calls Python's C API. */
 #include "lib/sites/parts.h"
 
 enum {

@@ -10,10 +10,10 @@
 
 #pragma GCC visibility push(hidden)
 
-/* gate.c: keeps the interpreter from ending while a thread looks at it. False once it is ending. */
+/* gate.c: keeps the interpreter from ending while a thread reads it. Entering fails at exit. */
+bool gate_prepare(void);
 bool gate_enter(void);
 void gate_leave(void);
-PyObject *gate_close(PyObject *module, PyObject *unused);
 
 /* stack.c: the calling thread's frames, with the GIL or without. */
 typedef struct stack_frame {
@@ -48,16 +48,16 @@ PyObject *labels_new(PyObject *module, PyObject *arguments);
 PyObject *labels_find_context(PyObject *module, PyObject *context);
 uint32_t labels_tag(const PyThreadState *thread);
 
-/* marker.c: answers the core, also for threads that have no frames. */
-PyObject *marker_start(PyObject *module, PyObject *unused);
-PyObject *marker_note_tag(PyObject *module, PyObject *unused);
-PyObject *marker_lending(PyObject *module, PyObject *function);
+/* marks.c: gives the core sites and tags, also for threads that have no frames. */
+PyObject *marks_start(PyObject *module, PyObject *unused);
+PyObject *marks_note_tag(PyObject *module, PyObject *unused);
+PyObject *marks_wrap_backward(PyObject *module, PyObject *function);
 
 /* waiting.c: what Python needs of a thread that waits in the core. */
 bool waiting_prepare(void);
 bool waiting_is_for(const char *owner);
 bool waiting_holds_gil(void);
-PyThreadState *waiting_lend_gil(void); /* NULL if the thread has none, or must keep it */
+PyThreadState *waiting_release_gil(void); /* NULL if the thread has none, or must keep it */
 
 /* shortage.c: runs Python's callbacks. */
 PyObject *shortage_watch(PyObject *module, PyObject *list);

@@ -1,6 +1,6 @@
 /* Python's callbacks run on a thread of their own, for which the request waits a bounded time. The
  * requesting thread may hold a lock that the GIL's holder or the callback needs, so that calling
- * into Python.h there could hang it for good. */
+ * into Python there could hang it for good. */
 #include "lib/sites/parts.h"
 
 #include <pthread.h>
@@ -56,7 +56,7 @@ static void *run(void *unused) {
   is_runner = true;
   if (gate_enter()) {
     PyGILState_STATE state = PyGILState_Ensure();
-    gate_leave(); /* from here on it is as any daemon thread */
+    gate_leave(); /* from here on it is like any daemon thread */
     call_each();
     PyGILState_Release(state);
   }
@@ -101,9 +101,9 @@ static void on_shortage(int device, size_t size, void *unused) {
   (void)unused;
   if (is_runner || !gate_enter()) return;
   gate_leave();
-  PyThreadState *lender = waiting_lend_gil();
+  PyThreadState *released = waiting_release_gil();
   if (!waiting_holds_gil()) run_and_wait(device, size);
-  if (lender) PyEval_RestoreThread(lender);
+  if (released) PyEval_RestoreThread(released);
 }
 
 PyObject *shortage_watch(PyObject *module, PyObject *list) {
@@ -113,7 +113,7 @@ PyObject *shortage_watch(PyObject *module, PyObject *list) {
     pthread_atfork(NULL, NULL, reset);
     callbacks = Py_NewRef(list);
   }
-  /* With no callback left, a shortage starts no thread. */
+  /* With no callback left, running out of memory starts no thread. */
   if (!PyObject_IsTrue(callbacks)) {
     unipool_remove_on_shortage(on_shortage, NULL);
   } else if (unipool_on_shortage(on_shortage, NULL)) {

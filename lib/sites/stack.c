@@ -1,6 +1,6 @@
-/* Python.h gives frames only to the holder of the GIL. But a thread that is in here runs no Python,
- * so its own frames stand still, and keep their code alive. They are read directly, as faulthandler
- * reads them, and no reference count changes. */
+/* The C API gives frames only to the holder of the GIL. But a thread that is in here runs no
+ * Python, so its own frames stand still, and keep their code alive. They are read directly, as
+ * faulthandler reads them, and no reference count changes. */
 #include "lib/sites/parts.h"
 
 #include <dlfcn.h>

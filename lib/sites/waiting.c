@@ -12,15 +12,15 @@
 static PyThreadState *(*attached_thread)(void);
 
 /* The wait may be on one of autograd's threads, which Python tells of no signal. So a handler of
- * ours stands before Python's for as long as anyone waits. */
+ * ours runs before Python's for as long as anyone waits. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int waiting;
-static struct sigaction pythons;
+static struct sigaction python_handler;
 static atomic_uint interrupts;
 
 static void on_interrupt(int number) {
   interrupts++;
-  pythons.sa_handler(number);
+  python_handler.sa_handler(number);
 }
 
 static void listen_for_interrupts(int change) {
@@ -29,10 +29,10 @@ static void listen_for_interrupts(int change) {
   waiting += change;
   sigaction(SIGINT, NULL, &now);
   if (now.sa_handler == on_interrupt) {
-    if (!waiting) sigaction(SIGINT, &pythons, NULL);
+    if (!waiting) sigaction(SIGINT, &python_handler, NULL);
   } else if (waiting && now.sa_handler != SIG_DFL && now.sa_handler != SIG_IGN &&
              !(now.sa_flags & SA_SIGINFO)) {
-    pythons = now;
+    python_handler = now;
     now.sa_handler = on_interrupt;
     sigaction(SIGINT, &now, NULL);
   }
@@ -52,22 +52,24 @@ bool waiting_holds_gil(void) {
   return holds;
 }
 
-/* Taking the GIL back has no time limit, so it is lent only where no lock can be held: in PyTorch's
- * requests for pool memory, some of which come with the GIL. */
-PyThreadState *waiting_lend_gil(void) {
+/* Taking the GIL back has no time limit, so it is released only where no lock can be held: in
+ * PyTorch's requests for pool memory, some of which come with the GIL. Other callers release it
+ * themselves. */
+PyThreadState *waiting_release_gil(void) {
   return waiting_is_for("torch") && waiting_holds_gil() ? PyEval_SaveThread() : NULL;
 }
 
-/* A wait of a second or so is seen through, since the program's handler may mean to go on. */
+/* Ctrl-C ends only a wait of over a second or so. A shorter one should not fail, since the
+ * program's handler may mean to go on. */
 static bool run_wait(bool (*step)(void *), void *argument) {
   unsigned before = interrupts;
   time_t start = time(NULL);
   bool over = false;
   listen_for_interrupts(1);
-  PyThreadState *lender = waiting_lend_gil();
+  PyThreadState *released = waiting_release_gil();
   while (!over && (interrupts == before || time(NULL) - start < 2)) over = step(argument);
   listen_for_interrupts(-1);
-  if (lender) PyEval_RestoreThread(lender);
+  if (released) PyEval_RestoreThread(released);
   return over;
 }
 

@@ -1,4 +1,4 @@
-"""install(), stats() and trim(), against the stand-in driver."""
+"""install(), stats() and trim(), against the fake driver."""
 
 import ctypes
 import os
@@ -6,12 +6,12 @@ import re
 import sys
 
 import pytest
-from helpers import ROOT, STAND_IN, GiB, MiB, XlaAllocator, output, program
+from helpers import FAKE_DRIVER, ROOT, GiB, MiB, XlaAllocator, output, program
 
 import unipool
 from unipool import _core, _options
 
-pytestmark = pytest.mark.isolated(**STAND_IN)
+pytestmark = pytest.mark.isolated(**FAKE_DRIVER)
 
 
 def test_install_imports_no_framework_and_loads_no_driver():

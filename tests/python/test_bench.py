@@ -3,13 +3,13 @@
 import lzma
 
 import pytest
-from helpers import ROOT, STAND_IN, MiB, output, program, python, torch_stand_in
+from helpers import FAKE_DRIVER, ROOT, MiB, output, program, python, torch_on_fake_driver
 
 
 @pytest.fixture
 def bench(tmp_path):
     saved = ("--json", tmp_path / "results.json")
-    return lambda *words: python("-m", "tools.bench", *saved, *words, cwd=ROOT, **STAND_IN)
+    return lambda *words: python("-m", "tools.bench", *saved, *words, cwd=ROOT, **FAKE_DRIVER)
 
 
 def test_the_recordings_can_be_read():
@@ -21,10 +21,10 @@ def test_the_recordings_can_be_read():
 
 
 def test_fit_finds_the_room_that_a_gap_costs(tmp_path):
-    variables = torch_stand_in()
+    variables = torch_on_fake_driver()
     if not (ROOT / variables["UNIPOOL_BUILD_DIR"]).exists():
         pytest.skip("needs tools/test --all")
-    # The native allocator cannot give back the first segment, of which 100 MiB stay live.
+    # The native allocator cannot release the first segment, of which 100 MiB stay live.
     job = f"+ {400 * MiB}\n- 0\n+ {100 * MiB}\n+ {400 * MiB}\n.\n"
     (tmp_path / "gap.txt.xz").write_bytes(lzma.compress(job.encode()))
     (tmp_path / "wide.txt").write_text(job.replace(str(100 * MiB), str(200 * MiB)))
@@ -128,7 +128,7 @@ def test_a_variant_has_its_variables_to_itself(tmp_path):
         worker.Worker(contenders.Contender("any", "jax", "", variables)).ask("worker.started")
     """
     (tmp_path / "jax.py").write_text("import os; print(os.environ['COLOUR'], flush=True)")
-    result = program(source, cwd=ROOT, PYTHONPATH=str(tmp_path), COLOUR="blue", **STAND_IN)
+    result = program(source, cwd=ROOT, PYTHONPATH=str(tmp_path), COLOUR="blue", **FAKE_DRIVER)
     assert output(result).split() == ["red", "blue"]
 
 
@@ -144,7 +144,7 @@ def test_a_worker_that_fails_or_dies_costs_only_that_row(tmp_path):
     """
     (tmp_path / "jax.py").touch()
     failure, after = output(
-        program(source, cwd=ROOT, PYTHONPATH=str(tmp_path), **STAND_IN)
+        program(source, cwd=ROOT, PYTHONPATH=str(tmp_path), **FAKE_DRIVER)
     ).splitlines()
     assert failure.startswith("broken: first failed: TypeError")
     assert after == "True True"

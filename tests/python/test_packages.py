@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, STAND_IN, command, output, python
+from helpers import FAKE_DRIVER, ROOT, command, output, python
 
 import unipool
 
@@ -63,7 +63,7 @@ def test_a_bazel_consumer_builds_and_runs_the_example(tmp_path, mode):
     bazel = [ROOT / "tools/bazel", *mode]
     try:
         run(*bazel, "build", "//:example", cwd=tmp_path)
-        assert SAYS in run(tmp_path / "bazel-bin/example", **STAND_IN)
+        assert SAYS in run(tmp_path / "bazel-bin/example", **FAKE_DRIVER)
     finally:
         run(*bazel, "clean", "--expunge", cwd=tmp_path)
 
@@ -91,7 +91,7 @@ def test_a_binary_that_links_the_library_and_runs_python_has_one_pool(tmp_path):
         "-lm",
     )
     printed = run(
-        tmp_path / "binary", PYTHONPATH=PACKAGE.parent, PYTHONHOME=sys.base_prefix, **STAND_IN
+        tmp_path / "binary", PYTHONPATH=PACKAGE.parent, PYTHONHOME=sys.base_prefix, **FAKE_DRIVER
     )
     assert printed.split() == ["1000", str(linked / "libunipool.so"), "1", "3000"]
 
@@ -103,7 +103,7 @@ def test_cmake_and_pkg_config_find_the_installed_package(tmp_path):
     flags = run("pkg-config", "--cflags", "--libs", "unipool", PKG_CONFIG_PATH=folder).split()
     run("cc", EXAMPLE / "example.c", *flags, "-o", tmp_path / "second")
     for binary in ("example", "second"):
-        assert SAYS in run(tmp_path / binary, **STAND_IN)
+        assert SAYS in run(tmp_path / binary, **FAKE_DRIVER)
 
 
 def check_that_pip_installs(wanted, folder):
@@ -111,7 +111,7 @@ def check_that_pip_installs(wanted, folder):
     output(python("-m", "pip", "install", *options, wanted, CUDA_HOME=""))
     check = "import unipool, unipool._cupy_allocator;"
     check += "print(unipool.library_path(), unipool.stats().device_total)"
-    printed = output(python("-c", check, cwd=folder, **STAND_IN))
+    printed = output(python("-c", check, cwd=folder, **FAKE_DRIVER))
     assert printed.split() == [str(folder / "unipool/libunipool.so"), str(2 << 30)]
 
 

@@ -7,8 +7,8 @@ import time
 from ctypes import c_size_t, c_void_p
 
 import pytest
-from cupy_on_stand_in import import_cupy, new_stream
-from helpers import ROOT, STAND_IN, MiB, driver, torch_stand_in, use_device
+from cupy_on_fake_driver import import_cupy, new_stream
+from helpers import FAKE_DRIVER, ROOT, MiB, driver, torch_on_fake_driver, use_device
 from native_rule import Gate
 
 import unipool
@@ -42,12 +42,12 @@ def trim():
 
 
 with_torch = [
-    pytest.mark.isolated(**torch_stand_in()),
+    pytest.mark.isolated(**torch_on_fake_driver()),
     pytest.mark.skipif(
         not (ROOT / ".cache/torch/2.16.0").exists(), reason="tools/setup --all downloads PyTorch"
     ),
 ]
-isolated = pytest.mark.isolated(**STAND_IN)
+isolated = pytest.mark.isolated(**FAKE_DRIVER)
 each_caller = pytest.mark.parametrize(
     "prepare",
     [

@@ -11,18 +11,18 @@ TYPE_CHECKING = False  # importing typing would double the time that this packag
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ._holders import Holder, Holders
-    from ._shareable import shareable
     from ._shortage import Registration
     from ._stats import Stats
-    from ._tags import tag
+    from .ipc.arrays import shareable
+    from .profiler.holders import Holder, Holders
+    from .profiler.tags import tag
 
 _LOADED_ON_USE = {
-    "Holder": "_holders",
-    "Holders": "_holders",
+    "Holder": "profiler.holders",
+    "Holders": "profiler.holders",
     "Stats": "_stats",
-    "shareable": "_shareable",
-    "tag": "_tags",
+    "shareable": "ipc.arrays",
+    "tag": "profiler.tags",
 }
 
 __all__ = [
@@ -58,9 +58,9 @@ def install(**options: str | float | bool | os.PathLike[str] | list[str] | None)
     _options.apply(options)
     frameworks.attach_all()
     if _options.is_on("sites"):
-        from . import _marks
+        from .profiler import sites
 
-        _marks.start_sites()
+        sites.start()
 
 
 def stats(device: int | str = 0) -> Stats:
@@ -76,9 +76,9 @@ def holders(device: int | str = 0, *, depth: int = 1) -> Holders:
     Lines need the option `sites`. With `depth` 2 each line is split by its caller, and so on; with
     0 lines are left out. `holders() - before` is what has changed.
     """
-    from . import _holders
+    from .profiler.holders import read
 
-    return _holders.read(device, depth)
+    return read(device, depth)
 
 
 def on_shortage(callback: Callable[[int, int], object]) -> Registration:
@@ -97,7 +97,7 @@ def reset_peaks(device: int | str = 0) -> None:
 
 
 def trim(device: int | str | None = None) -> None:
-    """Gives idle memory back to `device`, to the "host", or to all that are in use."""
+    """Waits for the GPU, and releases the idle memory of `device`, the "host", or every pool."""
     _core.check(_core.library.unipool_trim(-1 if device is None else _core.pool_number(device)))
 
 

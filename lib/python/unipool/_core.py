@@ -1,10 +1,8 @@
 """The binding to libunipool.so."""
 
-from __future__ import annotations
-
 import ctypes
 import os
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
 __version__ = "0.2.0"
 
@@ -37,14 +35,11 @@ def _load() -> ctypes.CDLL:
 library = _load()
 library.unipool_version.restype = c_char_p
 library.unipool_last_error.restype = c_char_p
-library.unipool_adapter_option_name.restype = c_char_p
 library.unipool_adapter_idle_bytes.restype = c_uint64
-library.unipool_adapter_driver_present.restype = ctypes.c_bool
-library.unipool_adapter_driver_too_old.restype = ctypes.c_bool
-library.unipool_adapter_context_exists.restype = ctypes.c_bool
-library.unipool_adapter_route_taken.restype = ctypes.c_bool
-library.unipool_adapter_option_is_on.restype = ctypes.c_bool
-library.unipool_adapter_host_in_use.restype = ctypes.c_bool
+library.unipool_adapter_driver_present.restype = c_bool
+library.unipool_adapter_driver_too_old.restype = c_bool
+library.unipool_adapter_context_exists.restype = c_bool
+library.unipool_adapter_host_in_use.restype = c_bool
 
 if (_loaded := library.unipool_version().decode()) != __version__:
     raise ImportError(f"unipool {__version__} cannot use the loaded libunipool.so {_loaded}")
@@ -82,6 +77,18 @@ def check(status: int) -> None:
     if status:
         kind = ValueError if status in (_INVALID_ARGUMENT, _INVALID_DEVICE) else Error
         raise kind(last_error())
+
+
+def check_allocation(status: int) -> None:
+    if status == OUT_OF_MEMORY:
+        raise MemoryError(last_error())
+    check(status)
+
+
+def warn(message: str) -> None:
+    import warnings
+
+    warnings.warn(f"unipool: {message}", SharingWarning, stacklevel=2)
 
 
 def ordinal(device: object) -> int:
@@ -160,10 +167,9 @@ def allocate(size: int, owner: int, stream: int | None) -> int:
     """Allocates on the current device. With no stream, the memory is ready on every one."""
     ptr = c_void_p()
     handle = c_void_p(-1 if stream is None else stream)
-    status = library.unipool_alloc_as(byref(ptr), c_size_t(size), current_device(), handle, owner)
-    if status == OUT_OF_MEMORY:
-        raise MemoryError(last_error())
-    check(status)
+    check_allocation(
+        library.unipool_alloc_as(byref(ptr), c_size_t(size), current_device(), handle, owner)
+    )
     return ptr.value or 0
 
 

@@ -1,4 +1,4 @@
-"""Calls back when a module has been imported.
+"""Calls back when a framework, or any other module, has been imported.
 
 wrapt does this too, but importing it takes several times as long as all of install().
 """
@@ -13,6 +13,18 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
+
+# The module whose import attaches each framework. thinc is first, since it may have changed CuPy's
+# allocator.
+MODULES = {
+    "thinc": "thinc.backends",
+    "torch": "torch",
+    "cupy": "cupy",
+    "jax": "jax",
+    "tensorflow": "tensorflow",
+    "numba": "numba.cuda",
+    "rmm": "rmm",
+}
 
 _callbacks: dict[str, Callable[[], None]] = {}
 

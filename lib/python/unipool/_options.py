@@ -1,17 +1,15 @@
 """Options as Python values. The table itself is in the C core."""
 
-from __future__ import annotations
-
 import ctypes
 import os
+from collections.abc import Mapping
 
-from . import _route
 from ._core import check, library
-from ._supported import MODULES
+from ._imports import MODULES
+from .intercept import routing
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
+library.unipool_adapter_option_name.restype = ctypes.c_char_p
+library.unipool_adapter_option_is_on.restype = ctypes.c_bool
 
 
 def names() -> list[str]:
@@ -69,17 +67,17 @@ def apply(options: Mapping[str, object]) -> None:
                 change(name, value)
         for name in names():
             get(name)  # raises for a bad variable
-        if unknown := excluded() - {*MODULES, *_route.LIBRARIES}:
+        if unknown := excluded() - {*MODULES, *routing.LIBRARIES}:
             raise ValueError(
                 f"UNIPOOL_EXCLUDE (option exclude) names {', '.join(sorted(unknown))}; "
                 f"the frameworks are {', '.join(MODULES)}, "
-                f"and the libraries {' and '.join(_route.LIBRARIES)}"
+                f"and the libraries {' and '.join(routing.LIBRARIES)}"
             )
         if get("cpu_tensors") == "managed" and get("pool") != "managed":
             raise ValueError("UNIPOOL_CPU_TENSORS=managed (option cpu_tensors) needs pool=managed")
         if get("cpu_tensors") == "pinned" and not is_on("pinned"):
             raise ValueError("UNIPOOL_CPU_TENSORS=pinned (option cpu_tensors) needs pinned=on")
-        _route.load_named(get("route"))
+        routing.load_named(get("route"))
         # Last, because opening the trace replaces an older one.
         change("trace", options.get("trace"))
         check(library.unipool_adapter_load_options())

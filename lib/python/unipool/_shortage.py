@@ -1,9 +1,9 @@
-"""unipool.on_shortage. lib/sites/shortage.c makes the calls."""
+"""The callbacks of unipool.on_shortage(). The _frames extension calls them."""
 
 import inspect
 from collections.abc import Callable
 
-from . import _frames, _marks  # noqa: F401 (it closes the gate at exit)
+from . import _frames
 
 _registered: list[Callable[[int, int], object]] = []
 

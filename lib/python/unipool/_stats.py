@@ -1,4 +1,4 @@
-"""Who holds the memory."""
+"""unipool.stats(): a pool's totals, and each framework's share."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import itertools
 from dataclasses import dataclass, field
 
 from . import _core, frameworks
-from ._tables import as_html, format_bytes
+from ._format import as_html, format_bytes
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Stats:
-    """One device's figures, in bytes up to `cache_limit`; unipool/unipool.h defines each."""
+    """One device's figures, which unipool/unipool.h defines. `hits` to `spills` are counts, and
+    the others are bytes."""
 
     device: int
     """Negative for the pool of pinned host memory, whose "device" is the RAM."""
@@ -43,7 +44,7 @@ class Stats:
     available: int = 0
     """The bytes of the largest request that could be served now."""
     spilled_by: dict[str, int] = field(default_factory=dict)
-    """Whose live memory lies on the host, where it stays until it is freed."""
+    """Each framework's bytes that spilled to the host, where they stay until they are freed."""
     host: Stats | None = None
     """The figures of the pinned host pool, once that is in use."""
 
@@ -69,7 +70,10 @@ class Stats:
             rows += [("RAM total", self.device_total, None)]
         else:
             title = f"GPU {self.device}"
-            rows += [("card free", self.device_free, None), ("card total", self.device_total, None)]
+            rows += [
+                ("device free", self.device_free, None),
+                ("device total", self.device_total, None),
+            ]
         return [
             (title, "now", "peak"),
             *(
@@ -105,9 +109,9 @@ def read(device: int) -> Stats:
                 spilled_by[owner.name.decode()] = owner.spilled
     on_device = device != _core.HOST
     has_host = on_device and _core.library.unipool_adapter_host_in_use()
-    outsiders = frameworks.usage_outside(device) if on_device else {}
-    usage |= outsiders
-    other = max(pool.outside - sum(now for now, _ in outsiders.values()), 0)
+    unrouted = frameworks.unrouted_usage(device) if on_device else {}
+    usage |= unrouted
+    other = max(pool.outside - sum(now for now, _ in unrouted.values()), 0)
     return Stats(
         device=device,
         frameworks={name: now for name, (now, _) in usage.items()} | {"other": other},

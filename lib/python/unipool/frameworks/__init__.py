@@ -5,23 +5,28 @@ fill(size)     optional: an array of `size` bytes on GPU 0 and its address, for 
 usage(device)  optional: its own count of (current, peak) bytes, while it is not routed.
 """
 
-from __future__ import annotations
-
-import atexit
+import functools
 import importlib
 import sys
 from types import ModuleType
 
-from .. import _core, _frames, _imports, _options, _route
-from .._supported import MODULES as MODULES
-from .._supported import RMM_ACCELERATORS
+# Once _frames is loaded, a wait for the GPU lets other threads run and lets Ctrl-C through.
+from .. import _core, _frames, _imports, _options  # noqa: F401
+from .._imports import MODULES as MODULES
+from ..intercept import routing
 from ._problems import Reporting
 from ._problems import problems as problems
 
-_attached: list[str] = []
+# Modules with an install() that turns on RMM's managed memory, and how to keep it from doing so.
+_CUML = ("cuml.accel", "pass it disable_uvm=True or --disable-uvm")
+_RMM_ACCELERATORS = {
+    "cudf.pandas": ("cudf.pandas", "set CUDF_PANDAS_RMM_MODE=cuda"),
+    "cuml.accel.core": _CUML,
+    "cuml.accel.magics": _CUML,
+    "cuml.accel": _CUML,
+}
 
-# Once it is loaded, a wait for the GPU lets other threads run and lets Ctrl-C through.
-atexit.register(_frames.close)
+_attached: list[str] = []
 
 
 def adapter(name: str) -> ModuleType:
@@ -29,32 +34,34 @@ def adapter(name: str) -> ModuleType:
 
 
 def _attach(name: str) -> None:
-    _route.route_runtime(_options.excluded())  # its native code may have loaded it
+    routing.route_runtime(_options.excluded())  # the framework may have just loaded it
     if name not in _attached and name not in _options.excluded():
         with Reporting(name):
+            from ..interop import watchers
+
             adapter(name).attach()
             _attached.append(name)
-            adapter("_hand_over").watch(name)
+            watchers.watch(name)
 
 
 def _give_way_to(name: str) -> None:
     with Reporting("rmm"):
         importlib.import_module("rmm")
         if "rmm" in _attached:
-            adapter("rmm").give_way(sys.modules[name], *RMM_ACCELERATORS[name])
+            adapter("rmm").give_way(sys.modules[name], *_RMM_ACCELERATORS[name])
 
 
 def attach_all() -> None:
-    if _route.is_on():  # otherwise JAX and TensorFlow can share only the default pool
+    if routing.is_on():  # otherwise JAX and TensorFlow can share only the default pool
         _core.library.unipool_adapter_expect_exports()
-    _route.route_libraries(_options.get("route"), _options.excluded())
+    routing.route_libraries(_options.get("route"), _options.excluded())
     for name, module in MODULES.items():
-        _imports.when_imported(module, lambda name=name: _attach(name))  # type: ignore[misc]
-    for name in RMM_ACCELERATORS:
-        _imports.when_imported(name, lambda name=name: _give_way_to(name))  # type: ignore[misc]
+        _imports.when_imported(module, functools.partial(_attach, name))
+    for name in _RMM_ACCELERATORS:
+        _imports.when_imported(name, functools.partial(_give_way_to, name))
 
 
-def usage_outside(device: int) -> dict[str, tuple[int, int]]:
+def unrouted_usage(device: int) -> dict[str, tuple[int, int]]:
     found = {}
     for name in _attached:
         usage = getattr(sys.modules[f"{__name__}.{name}"], "usage", None)

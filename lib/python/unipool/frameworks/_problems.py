@@ -1,12 +1,6 @@
 """Why a framework is outside the pool, and the one warning that says so."""
 
-from __future__ import annotations
-
-import warnings
-
 from .. import _core
-
-problems: dict[str, NotShared] = {}
 
 
 class NotShared(Exception):
@@ -23,8 +17,7 @@ def started_too_early(name: str) -> NotShared:
     )
 
 
-def warn(message: str) -> None:
-    warnings.warn(f"unipool: {message}", _core.SharingWarning, stacklevel=2)
+problems: dict[str, NotShared] = {}
 
 
 class Reporting:
@@ -44,5 +37,5 @@ class Reporting:
             error = NotShared(str(error) or repr(error), remedy)
         if self.name not in problems:
             problems[self.name] = error
-            warn(f"{self.name} is not in the shared pool: {error}")
+            _core.warn(f"{self.name} is not in the shared pool: {error}")
         return True

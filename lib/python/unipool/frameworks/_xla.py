@@ -4,7 +4,8 @@ default pool, overwrites its release threshold, and aborts on a device without p
 import os
 from collections.abc import Iterable
 
-from .. import _core, _route
+from .. import _core
+from ..intercept import routing
 from ._problems import NotShared
 
 
@@ -29,18 +30,18 @@ def route(name: str, library: str, *, capped: bool, unified: bool) -> bool:
             raise NotShared(
                 f"GPU {device} has no memory pools", "hide it with CUDA_VISIBLE_DEVICES"
             )
-    if _route.route(name, [library], _route.CAPPED_FRAMEWORK if capped else _route.FRAMEWORK):
+    if routing.route(name, [library], routing.CAPPED_FRAMEWORK if capped else routing.FRAMEWORK):
         return True
     if capped:
+        why = routing.obstacles[name]
         raise NotShared(
-            f"it is not routed ({_route.obstacles[name]}), so only its own allocator keeps its cap",
-            "remove the cap",
+            f"it is not routed ({why}), so only its own allocator keeps its cap", "remove the cap"
         )
     return False
 
 
-def joined(name: str, devices: Iterable[int]) -> None:
-    """For a framework that is not routed, and takes from the default pool directly."""
+def share_unrouted(name: str, devices: Iterable[int]) -> None:
+    """Names a framework that uses the default pool directly, and restores the threshold."""
     _core.library.unipool_adapter_name_outsider(name.encode())
     for device in devices:
         _core.check(_core.library.unipool_adapter_restore_policy(device))

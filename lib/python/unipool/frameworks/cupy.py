@@ -1,4 +1,4 @@
-"""CuPy gets the allocator in lib/cupy, behind an object that stands in for its default pool."""
+"""CuPy gets the _cupy_allocator extension, behind an object that replaces its default pool."""
 
 import ctypes
 import functools
@@ -12,7 +12,8 @@ from cupy.cuda import memory_hook
 from cupy_backends.cuda import stream as backend_stream
 
 from .. import _core, _cupy_allocator
-from . import _cupy_host
+from .._patch import before
+from ..pinned import cupy as pinned_cupy
 from ._problems import NotShared
 
 _HOOK_ARGUMENTS = {
@@ -27,23 +28,14 @@ _HOOK_ARGUMENTS = {
 
 def _watch_for_hooks() -> None:
     """The allocator looks for hooks only in a program that has set one."""
-
-    def watched(function: Any) -> Any:
-        @functools.wraps(function)
-        def wrapper(*arguments: Any) -> Any:
-            _cupy_allocator.expect_hooks()
-            return function(*arguments)
-
-        return wrapper
-
     if memory_hook._has_memory_hooks():
         _cupy_allocator.expect_hooks()
-    memory_hook.MemoryHook.__enter__ = watched(memory_hook.MemoryHook.__enter__)
-    memory_hook.get_memory_hooks = watched(memory_hook.get_memory_hooks)
+    before(memory_hook.MemoryHook, "__enter__", lambda _: _cupy_allocator.expect_hooks())
+    before(memory_hook, "get_memory_hooks", _cupy_allocator.expect_hooks)
 
 
 class SharedPool(cupy.cuda.MemoryPool):
-    """Answers for CuPy's share of the pool on the current device."""
+    """Reports CuPy's share of the pool on the current device."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -116,21 +108,13 @@ class SharedPool(cupy.cuda.MemoryPool):
 shared_pool = functools.cache(SharedPool)
 
 
-def _follow_captures() -> None:
-    """The core sees only a capture that allocates or frees."""
-    streams = cupy.cuda.stream._BaseStream
-    original = streams.end_capture
-
-    @functools.wraps(original)
-    def end_capture(stream: Any) -> Any:
-        _core.library.unipool_adapter_note_capture(cupy.cuda.get_device_id())
-        return original(stream)
-
-    streams.end_capture = end_capture
+def _note_capture(_stream: Any) -> None:
+    """By itself, the core sees only the captures that allocate or free."""
+    _core.library.unipool_adapter_note_capture(cupy.cuda.get_device_id())
 
 
 def attach() -> None:
-    _cupy_host.attach()
+    pinned_cupy.attach()
     old = cupy.get_default_memory_pool()
     if old is shared_pool():
         return
@@ -144,7 +128,7 @@ def attach() -> None:
         )
     cupy.cuda.set_allocator(shared_pool().malloc)
     cupy._default_memory_pool = shared_pool()
-    _follow_captures()
+    before(cupy.cuda.stream._BaseStream, "end_capture", _note_capture)
     if _core.library.unipool_adapter_context_exists():
         old.free_all_blocks()
         if limit := old.get_limit():

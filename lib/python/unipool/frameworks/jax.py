@@ -8,7 +8,8 @@ from typing import Any
 import jax
 from jax._src import xla_bridge
 
-from .. import _core, _route
+from .. import _core
+from ..intercept import routing
 from . import _xla
 from ._problems import NotShared, Reporting, started_too_early
 
@@ -24,9 +25,9 @@ def _gpus() -> list[Any]:
 
 def _share_under_limit() -> float:
     total = _core.describe_device(0)[1]
-    limit_on_card = _core.library.unipool_adapter_limit_on_card
-    limit_on_card.restype = ctypes.c_uint64
-    return float(limit_on_card(ctypes.c_uint64(total)) or total) / total
+    limit_on_device = _core.library.unipool_adapter_limit_on_card
+    limit_on_device.restype = ctypes.c_uint64
+    return float(limit_on_device(ctypes.c_uint64(total)) or total) / total
 
 
 def _shared_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def _shared_options(options: dict[str, Any]) -> dict[str, Any]:
     routed = _xla.route("jax", "xla_cuda_plugin.so", capped=capped, unified=unified)
     if routed and not capped:
         options = options | {"memory_fraction": min(DEFAULT_FRACTION, _share_under_limit())}
-    # It tells its limit only if asked to preallocate. Once routed, it is told to take nothing.
+    # It passes its limit to the driver only if it preallocates. Routed, that reserves nothing.
     return options | {"allocator": VALUE, "preallocate": routed}
 
 
@@ -46,8 +47,8 @@ def attach() -> None:
     if _gpus():
         if os.environ.get(VARIABLE, "").lower() != VALUE:
             raise started_too_early("JAX")
-        _route.obstacles["jax"] = _route.TOO_LATE
-        _xla.joined("jax", [gpu.local_hardware_id for gpu in _gpus()])
+        routing.obstacles["jax"] = routing.TOO_LATE
+        _xla.share_unrouted("jax", [gpu.local_hardware_id for gpu in _gpus()])
     make_client = xla_bridge.xla_client.make_c_api_client
 
     @functools.wraps(make_client)
@@ -58,15 +59,17 @@ def attach() -> None:
                 shared = _shared_options(dict(options or {}))
         client = make_client(plugin_name, shared or options, *rest, **more)
         with Reporting("jax"):
-            if shared and not _route.confirm("jax"):
-                _xla.joined("jax", [gpu.local_hardware_id for gpu in client.local_devices()])
+            if shared and not routing.confirm("jax"):
+                _xla.share_unrouted(
+                    "jax", [gpu.local_hardware_id for gpu in client.local_devices()]
+                )
         return client
 
     xla_bridge.xla_client.make_c_api_client = make_shared_client
 
 
 def usage(device: int) -> tuple[int, int] | None:
-    for gpu in _gpus() if _route.obstacles.get("jax") else []:
+    for gpu in _gpus() if routing.obstacles.get("jax") else []:
         if gpu.local_hardware_id == device and (counters := gpu.memory_stats()):
             return counters["bytes_in_use"], counters["peak_bytes_in_use"]
     return None

@@ -9,7 +9,7 @@ from typing import Any
 from numba import config, cuda
 from numba.cuda.cudadrv import driver
 
-from .. import _core, _host
+from .. import _core, pinned
 from ._problems import NotShared, started_too_early
 
 # numba-cuda speaks to the driver through NVIDIA's bindings, and Numba alone through ctypes.
@@ -45,15 +45,15 @@ class Manager(_Base):
         self, size: int, mapped: bool = False, portable: bool = False, wc: bool = False
     ) -> Any:
         # cuda.close() resets the device, and the program may go on afterwards.
-        if mapped or wc or not size or not _host.wanted() or not _host.survives_reset():
+        if mapped or wc or not size or not pinned.is_on() or not pinned.survives_reset():
             return super().memhostalloc(size, mapped, portable, wc)
         try:
-            address = _host.allocate(size, _core.owner("numba"), _host.AFTER_FENCE, 0)
+            address = pinned.allocate(size, _core.owner("numba"), pinned.AFTER_ALL_WORK, 0)
         except MemoryError as error:
             raise driver.CudaAPIError(_OUT_OF_MEMORY, str(error)) from None
         pointer = address if _binding else ctypes.c_void_p(address)
         memory = cuda.PinnedMemory(weakref.proxy(self.context), pointer, size)
-        weakref.finalize(memory, _host.free, address).atexit = False
+        weakref.finalize(memory, pinned.free, address).atexit = False
         return memory
 
     def get_memory_info(self) -> Any:
@@ -74,8 +74,8 @@ def attach() -> None:
         return
     if driver._memory_manager is driver.NumbaCUDAMemoryManager:
         raise started_too_early("Numba")
-    rmms = getattr(sys.modules.get("rmm.allocators.numba"), "RMMNumbaManager", None)
-    if rmms and driver._memory_manager is rmms:
+    rmm_manager = getattr(sys.modules.get("rmm.allocators.numba"), "RMMNumbaManager", None)
+    if rmm_manager and driver._memory_manager is rmm_manager:
         return  # cuDF chooses it, and then Numba is wherever RMM is
     if driver._memory_manager or driver.config.CUDA_MEMORY_MANAGER != "default":
         raise NotShared("the program has chosen a memory manager of its own", "remove that choice")

@@ -10,7 +10,8 @@ from typing import Any
 
 import rmm
 
-from .. import _core, _route
+from .. import _core
+from ..intercept import routing
 from ._problems import NotShared, Reporting
 
 # Asking the driver would start CUDA too. Under WSL there are no such files.
@@ -41,7 +42,7 @@ def _allocate(size: int, stream: Any) -> int:
 
             pool = runtime.cudaMemPool_t(_core.pool_handle(device))
             _place(device, rmm.mr.CudaAsyncViewMemoryResource(pool))
-            if not _route.confirm("rmm"):
+            if not routing.confirm("rmm"):
                 _core.library.unipool_adapter_name_outsider(b"rmm")
         if _ours[device] is _placeholder:
             rmm.mr.set_per_device_resource(device, rmm.mr.CudaMemoryResource())
@@ -68,7 +69,7 @@ def attach() -> None:
             "remove the call to rmm.reinitialize or set_current_device_resource",
         )
     # Several of its libraries have a CUDA runtime of their own.
-    _route.route("rmm", ["librmm", *_route.files_of("rmm")], _route.FRAMEWORK)
+    routing.route("rmm", ["librmm", *routing.files_of("rmm")], routing.FRAMEWORK)
     for device in DEVICES:
         _place(device, _placeholder)
 

@@ -1,7 +1,6 @@
 """TensorFlow's devices are built with its cuda_malloc_async allocator, whose calls are routed."""
 
 import contextlib
-import ctypes
 import functools
 import inspect
 import os
@@ -13,12 +12,13 @@ from tensorflow.python.client import device_lib, session
 from tensorflow.python.eager import context
 from tensorflow.python.training import server_lib
 
-from .. import _route
+from ..intercept import routing
+from ..interop.borrows import address_in
 from . import _xla
 from ._problems import NotShared, Reporting, problems, started_too_early
 
 VARIABLE, VALUE = "TF_GPU_ALLOCATOR", "cuda_malloc_async"
-_cards: list[int] = []
+_device_of: list[int] = []  # by logical GPU; filled only if TensorFlow is not routed
 # Read once, since another thread may later see what _selected has set.
 _chose_async = os.environ.get(VARIABLE) == VALUE
 
@@ -32,16 +32,16 @@ def _visible_gpus() -> list[int]:
     return [int(gpu.name.rpartition(":")[2]) for gpu in tf.config.get_visible_devices("GPU")]
 
 
-def _join() -> None:
-    """Without routing, each logical GPU's own count is added to its card's."""
-    if _route.obstacles["tensorflow"] == _route.TOO_LATE and os.environ.get(VARIABLE) != VALUE:
+def _share_unrouted() -> None:
+    """Without routing, each logical GPU's own count is added to its device's."""
+    if routing.obstacles["tensorflow"] == routing.TOO_LATE and os.environ.get(VARIABLE) != VALUE:
         raise started_too_early("TensorFlow")
-    _cards[:] = [
-        card
-        for card, gpu in zip(_visible_gpus(), tf.config.get_visible_devices("GPU"), strict=True)
+    _device_of[:] = [
+        device
+        for device, gpu in zip(_visible_gpus(), tf.config.get_visible_devices("GPU"), strict=True)
         for _ in tf.config.get_logical_device_configuration(gpu) or [gpu]
     ]
-    _xla.joined("tensorflow", _visible_gpus())
+    _xla.share_unrouted("tensorflow", _visible_gpus())
 
 
 def _asks_for_unipool() -> bool:
@@ -57,7 +57,7 @@ def _prepare(config: Any) -> bool:
         raise NotShared(f"{VARIABLE}={chosen} is set", f"unset {VARIABLE}")
     gpu = config.gpu_options
     fraction = gpu.per_process_gpu_memory_fraction
-    limited = fraction > 0 or any(card.memory_limit_mb for card in gpu.experimental.virtual_devices)
+    limited = fraction > 0 or any(each.memory_limit_mb for each in gpu.experimental.virtual_devices)
     _xla.route(
         "tensorflow",
         "libtensorflow_framework",
@@ -70,7 +70,7 @@ def _prepare(config: Any) -> bool:
 
 @contextlib.contextmanager
 def _selected(shared: bool) -> Iterator[None]:
-    """Only for a while, or a child process would get that allocator without unipool."""
+    """Sets the variable only briefly, or a child would get that allocator without unipool."""
     before = os.environ.get(VARIABLE)
     # The plugin sees no configuration, and must not select what has been refused here.
     os.environ[VARIABLE] = VALUE if shared else "" if _asks_for_unipool() else before or ""
@@ -109,8 +109,8 @@ def _around_device_creation(holder: Any, name: str) -> None:
         with _selected(shared):
             result = create(*arguments, **keywords)
         with Reporting("tensorflow"):
-            if shared and not _route.confirm("tensorflow"):
-                _join()
+            if shared and not routing.confirm("tensorflow"):
+                _share_unrouted()
         return result
 
     setattr(holder, name, wrapper)
@@ -120,9 +120,9 @@ def attach() -> None:
     if not tf.test.is_built_with_cuda():
         return
     if _eager_started() and _visible_gpus():
-        if not _route.taken("tensorflow"):  # by the plugin
-            _route.obstacles["tensorflow"] = _route.TOO_LATE
-            _join()
+        if not routing.taken("tensorflow"):  # by the plugin
+            routing.obstacles["tensorflow"] = routing.TOO_LATE
+            _share_unrouted()
         return
     # The variable is set only at these points, when the driver can be asked about pools.
     _around_device_creation(context.Context, "ensure_initialized")
@@ -132,12 +132,12 @@ def attach() -> None:
 
 
 def usage(device: int) -> tuple[int, int] | None:
-    if device not in _cards or not _eager_started():
+    if device not in _device_of or not _eager_started():
         return None
     counters = [
         tf.config.experimental.get_memory_info(f"GPU:{index}")
-        for index, card in enumerate(_cards)
-        if card == device
+        for index, physical in enumerate(_device_of)
+        if physical == device
     ]
     return sum(one["current"] for one in counters), sum(one["peak"] for one in counters)
 
@@ -151,7 +151,4 @@ def fill(size: int) -> tuple[Any, int]:
 
 
 def address(tensor: Any) -> int:
-    capsule = tf.experimental.dlpack.to_dlpack(tensor)
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    described = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    return ctypes.c_size_t.from_address(described).value  # a DLTensor starts with its data
+    return address_in(tf.experimental.dlpack.to_dlpack(tensor))

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from .. import _core, _host, _options, _torch_build
-from ._problems import NotShared, started_too_early, warn
-from ._torch_sending import Sending
+from .. import _core, _options, _torch_build, pinned
+from ..ipc.torch_sender import StorageSender
+from ._problems import NotShared, started_too_early
 
 
 class _Subclass:
-    """The compiled allocator, and what it must hear of that PyTorch tells no allocator."""
+    """The compiled allocator, and the events that PyTorch does not pass on to an allocator."""
 
     def __init__(self) -> None:
         self.library = ctypes.CDLL(str(_torch_build.find_or_build(_torch_build.Torch.installed())))
@@ -34,13 +34,13 @@ class _Subclass:
         owner, cpu_tensors = _core.owner("torch"), _options.get("cpu_tensors")
         if not hasattr(self.library, "unipool_torch_install_pinned"):
             if cpu_tensors != "off":
-                warn("UNIPOOL_CPU_TENSORS has no effect before PyTorch 2.8.")
+                _core.warn("UNIPOOL_CPU_TENSORS has no effect before PyTorch 2.8.")
             return
-        if _host.wanted():
+        if pinned.is_on():
             self.check(self.library.unipool_torch_install_pinned(owner))
         if cpu_tensors != "off":
-            pinned = cpu_tensors == "pinned"
-            self.check(self.library.unipool_torch_install_cpu_tensors(owner, pinned))
+            is_pinned = cpu_tensors == "pinned"
+            self.check(self.library.unipool_torch_install_cpu_tensors(owner, is_pinned))
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
@@ -51,7 +51,7 @@ class _Subclass:
             raise
 
     @contextlib.contextmanager
-    def looking(self) -> Iterator[None]:
+    def taking_snapshot(self) -> Iterator[None]:
         self.library.unipool_torch_python_is_looking(True)
         try:
             yield
@@ -67,19 +67,20 @@ def _install_subclass() -> None:
         for owner, name, scope in [
             (torch.cuda.CUDAGraph, "capture_begin", subclass.capturing),
             (torch.cuda.CUDAGraph, "capture_end", subclass.capturing),
-            (torch._C, "_cuda_memorySnapshot", subclass.looking),
+            (torch._C, "_cuda_memorySnapshot", subclass.taking_snapshot),
         ]
     ]
     subclass.check(subclass.library.unipool_torch_install(_core.owner("torch")))
     for owner, name, function in wrapped:
         setattr(owner, name, function)
-    Sending(subclass.move_out, subclass.library.unipool_torch_python_has_exported).start()
+    StorageSender(subclass.move_out, subclass.library.unipool_torch_python_has_exported).start()
     subclass.share_host_memory()
     _let_interrupts_win()
 
 
 def _let_interrupts_win() -> None:
-    """Ctrl-C fails a request that waits. Python raises KeyboardInterrupt only once it runs code."""
+    """Ctrl-C makes a waiting request fail as out of memory. Python raises KeyboardInterrupt only
+    when it next runs code, so the error gets a constructor in Python."""
 
     def construct(error: BaseException, *arguments: object) -> None:
         RuntimeError.__init__(error, *arguments)
@@ -114,7 +115,7 @@ def attach() -> None:
         _install_subclass()
     except (_torch_build.BuildError, OSError) as error:
         _install_hooks()
-        warn(
+        _core.warn(
             "PyTorch shares the pool through plain hooks, without memory statistics, snapshots, "
             "cudnn.benchmark, MemPool, torch.compile's CUDA graphs or tensors sent between "
             f"processes, because {error}. Then check with `unipool build`."

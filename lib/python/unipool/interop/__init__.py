@@ -1,0 +1,1 @@
+"""Zero-copy interop: a borrowed array is not reused until the borrower's work has ended."""
