@@ -2,20 +2,23 @@ load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 load("//lib/core:layer.bzl", "layer")
 
 layer(
-    name = "hooks",
+    name = "frameworks/hooks",
     below = "//lib/core:api",
 )
 
 layer(
-    name = "route",
+    name = "intercept",
     below = "//lib/core:api",
 )
 
 cc_library(
-    name = "route_api",
-    hdrs = ["route/route.h"],
-    visibility = ["//lib/core:__pkg__"],
-    deps = ["//lib/core:adapter_api"],
+    name = "all_headers",
+    hdrs = ["intercept/route.h"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//lib/core:all_headers",
+        "//lib/features:all_headers",
+    ],
 )
 
 # Only for libunipool.so, and for tests of the core's insides.
@@ -24,8 +27,13 @@ cc_library(
     linkstatic = True,
     visibility = ["//tests:__subpackages__"],
     deps = [
-        ":hooks",
-        ":route",
+        ":frameworks/hooks",
+        ":intercept",
+        "//lib/features:interop",
+        "//lib/features:ipc",
+        "//lib/features:neighbours",
+        "//lib/features:pinned",
+        "//lib/features:profiler",
     ],
 )
 
@@ -49,7 +57,7 @@ cc_binary(
 # For tf.load_library or TF_LoadLibrary. It looks for libunipool.so beside itself.
 cc_binary(
     name = "libunipool_tensorflow.so",
-    srcs = ["tensorflow/plugin.c"],
+    srcs = ["frameworks/tensorflow/plugin.c"],
     data = [":libunipool.so"],
     features = ["-default_link_libs"],
     linkopts = [

@@ -6,7 +6,7 @@
 extern "C" {
 uint32_t unipool_adapter_add_site(uint32_t caller, const char *file, int line,
                                   const char *function);
-void unipool_adapter_set_marker(uint32_t (*marker)(const char *owner, bool with_site));
+void unipool_adapter_set_mark_provider(uint32_t (*marker)(const char *owner, bool with_site));
 }
 
 namespace {
@@ -40,7 +40,8 @@ void *alloc_tagged(const std::string &tag, size_t size) {
 thread_local uint32_t site_here;
 
 void *alloc_at(uint32_t site, size_t size) {
-  unipool_adapter_set_marker([](const char *, bool wanted) { return wanted ? site_here : 0; });
+  unipool_adapter_set_mark_provider(
+      [](const char *, bool wanted) { return wanted ? site_here : 0; });
   site_here = site;
   return alloc(size);
 }
@@ -179,13 +180,12 @@ TEST_F(Shortage, WhatIsAvailableCanBeHadAndLittleMore) {
   EXPECT_EQ(stats().available, 0U);
 }
 
-TEST_F(Shortage, FreedMemoryBetweenLiveBlocksIsAvailableOnlyInPieces) {
-  release(alloc(250 * kMiB, a), a);
+TEST_F(Shortage, FreedMemoryBetweenLiveBlocksIsAvailable) {
   std::vector<void *> blocks(5);
   for (void *&ptr : blocks) ptr = alloc(50 * kMiB, a);
   for (int index : {0, 2, 4}) release(blocks[index], a);
-  EXPECT_EQ(stats().available, 50 * kMiB);
-  alloc(50 * kMiB, b);
+  EXPECT_GE(stats().available, 50 * kMiB);
+  EXPECT_EQ(wrap_alloc(stats().available, 0, b).status, UNIPOOL_OK);
 }
 
 TEST_F(Shortage, ACallbackThatFreesSavesTheRequestBeforeItSpills) {

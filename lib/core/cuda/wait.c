@@ -1,8 +1,8 @@
 #include "lib/core/cuda/wait.h"
 
-#include "lib/core/base/clock.h"
-#include "lib/core/base/message.h"
 #include "lib/core/cuda/marker.h"
+#include "lib/core/support/clock.h"
+#include "lib/core/support/message.h"
 
 typedef struct wait {
   uint64_t devices;
@@ -19,7 +19,7 @@ static _Atomic(unipool_waiter *) waiter;
 void unipool_adapter_set_waiter(unipool_waiter *set) { waiter = set; }
 
 static bool look(wait *now) {
-  now->result = unipool_marker_poll(now->devices, now->waited, &now->passed);
+  now->result = unipool_marker_await(now->devices, now->waited, &now->passed);
   if (!now->result && now->passed <= now->stamp) now->result = CUDA_ERROR_NOT_READY;
   return now->result != CUDA_ERROR_NOT_READY;
 }

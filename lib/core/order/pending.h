@@ -3,7 +3,7 @@
 #define UNIPOOL_CORE_ORDER_PENDING_H_
 
 #include "lib/core/cuda/streams.h"
-#include "lib/core/memory/heap.h"
+#include "lib/core/heap/heap.h"
 
 /* A stream of a primary context, which lives until the block is freed. */
 typedef struct unipool_other_stream {
@@ -33,7 +33,7 @@ void unipool_pending_forget_streams(unipool_block *block);
 
 void unipool_pending_add(unipool_pending *pending, unipool_block *block);
 
-/* Shelves each block whose events have passed. Needs a scope, and one caller at a time. */
+/* Free lists each block whose events have passed. Needs a scope, and one caller at a time. */
 void unipool_pending_collect(unipool_pending *pending, unipool_heap *heap);
 
 #endif /* UNIPOOL_CORE_ORDER_PENDING_H_ */

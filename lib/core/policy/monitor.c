@@ -1,28 +1,80 @@
 #include "lib/core/policy/monitor.h"
 
-#include "lib/core/base/clock.h"
-#include "lib/core/base/message.h"
-#include "lib/core/base/options.h"
-#include "lib/core/base/trace.h"
+#include <string.h>
+
 #include "lib/core/policy/background.h"
-#include "lib/core/policy/idle_release.h"
+#include "lib/core/policy/features.h"
 #include "lib/core/policy/release.h"
-#include "lib/core/policy/stats.h"
+#include "lib/core/support/clock.h"
+#include "lib/core/support/message.h"
+#include "lib/core/support/options.h"
+
+/* The `idle_release` period is watched in parts, so memory goes back at most one part late. */
+enum { PERIOD_PARTS = 4 };
+
+/* It starts as zeros. */
+typedef struct idle_watch {
+  uint64_t highs[1 + PERIOD_PARTS]; /* the most used, in this part and in those before it */
+  uint64_t part_began;
+} idle_watch;
 
 typedef struct watch {
-  uint64_t requests[UNIPOOL_LANES]; /* each lane's count, at the last tick */
-  unipool_idle_watch idle;
+  uint64_t requests[UNIPOOL_CACHES]; /* each stream cache's count, at the last tick */
+  idle_watch idle;
 } watch;
 
 static atomic_bool running;
 
+/* The most of the driver's pool that has been in use over the period. */
+static uint64_t note_use(idle_watch *idle, uint64_t used, uint64_t period) {
+  uint64_t *highs = idle->highs;
+  uint64_t now = unipool_now();
+  uint64_t parts = (now - idle->part_began) / unipool_max(period / PERIOD_PARTS, 1);
+  if (parts) idle->part_began = now;
+  for (parts = unipool_min(parts, 1 + PERIOD_PARTS); parts; parts--) {
+    memmove(highs + 1, highs, PERIOD_PARTS * sizeof *highs);
+    highs[0] = 0;
+  }
+  highs[0] = unipool_max(highs[0], used);
+  for (int part = 0; part <= PERIOD_PARTS; part++) used = unipool_max(used, highs[part]);
+  return used;
+}
+
+/* Gives the period, or 0, and what the pool is to keep. The host pool has a bound of its own. */
+static uint64_t find_terms(const unipool_pool_state *pool, unipool_totals totals, uint64_t *keep) {
+  uint64_t period = unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
+  const unipool_memory *memory = &pool->memory;
+  *keep = memory->on_the_host ? 0 : unipool_option_bytes(UNIPOOL_OPTION_RESERVE, memory->total);
+  if (!memory->on_the_host || period - 1 < UNIPOOL_HOST_IDLE_PERIOD) return period;
+  uint64_t allowed = totals.used + memory->total / UNIPOOL_HOST_IDLE_PART;
+  if (totals.reserved <= allowed + UNIPOOL_GRANULE) return period;
+  *keep = allowed;
+  return UNIPOOL_HOST_IDLE_PERIOD;
+}
+
+/* Trims the part of the pool that has not been needed for the `idle_release` period. */
+static void trim_unneeded(unipool_pool_state *pool, idle_watch *idle) {
+  unipool_totals totals = unipool_memory_totals(&pool->memory);
+  uint64_t used = unipool_max(totals.used, atomic_exchange(&pool->slow_path.most_used, 0) +
+                                               unipool_memory_outside(&pool->memory, totals));
+  uint64_t keep;
+  uint64_t period = find_terms(pool, totals, &keep);
+  if (!period || !idle->part_began) {
+    *idle = (idle_watch){{totals.reserved}, period ? unipool_now() : 0};
+    return;
+  }
+  keep = unipool_max(keep, note_use(idle, used, period));
+  if (totals.reserved >= keep + UNIPOOL_GRANULE)
+    unipool_memory_trim(&pool->memory, unipool_excess(keep, pool->memory.plain));
+}
+
 /* A block in a bin looks used. Merging bins costs a running loop a few slower hits. */
 static void merge_bins(unipool_pool_state *pool, watch *state) {
-  for (int index = 0, count = pool->lanes.in_use; index < count; index++) {
-    unipool_lane *lane = &pool->lanes.all[index];
-    uint64_t requests = UNIPOOL_PEEK(lane->hits) + UNIPOOL_PEEK(lane->misses);
+  for (int index = 0, count = pool->caches.in_use; index < count; index++) {
+    unipool_stream_cache *cache = &pool->caches.all[index];
+    uint64_t requests = UNIPOOL_PEEK(cache->hits) + UNIPOOL_PEEK(cache->misses);
     uint64_t left_alone = requests == state->requests[index] ? 0 : UNIPOOL_GRANULE;
-    if (UNIPOOL_PEEK(lane->binned) > left_alone) unipool_lanes_empty_bins(&pool->lanes, lane);
+    if (UNIPOOL_PEEK(cache->binned) > left_alone) unipool_caches_empty_bins(&pool->caches, cache);
     state->requests[index] = requests;
   }
 }
@@ -30,14 +82,14 @@ static void merge_bins(unipool_pool_state *pool, watch *state) {
 static bool has_memory_to_release(const unipool_pool_state *pool) {
   const unipool_heap *heap = &pool->heap;
   return heap->idle[UNIPOOL_FOR_A_STREAM] || heap->idle[UNIPOOL_FOR_NOBODY] ||
-         (heap->releasable && pool->backing.pool) || pool->backing.confining ||
+         (heap->releasable && pool->memory.pool) || pool->memory.confining ||
          pool->order.pending.bytes || pool->order.captures.deaths;
 }
 
 static void release_idle_memory(unipool_pool_state *pool) {
   unipool_collect(pool, false);
   uint64_t passed = unipool_marker_set(unipool_pool_devices(pool));
-  unipool_release(pool, passed, UNIPOOL_ORPHANS);
+  unipool_release(pool, passed, UNIPOOL_DEFERRED);
   unipool_release(pool, unipool_min(passed, unipool_now() - UNIPOOL_IDLE_TIME), UNIPOOL_GAPS);
 }
 
@@ -45,14 +97,14 @@ static void release_idle_memory(unipool_pool_state *pool) {
 static void tick(unipool_pool_state *pool, watch *state, bool only_samples) {
   if (!only_samples) merge_bins(pool, state);
   bool releases = !only_samples && has_memory_to_release(pool);
-  bool trims = pool->backing.on_the_host || unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
+  bool trims = pool->memory.on_the_host || unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
   if (!trims) state->idle.part_began = 0;
   unipool_scope scope;
   if (!(releases || trims || unipool_trace_is_on()) || !unipool_background_enter(pool, &scope))
     return;
   if (releases) release_idle_memory(pool);
-  if (trims && !only_samples) unipool_idle_release_look(pool, &state->idle);
-  if (unipool_trace_is_on()) unipool_stats_sample(pool);
+  if (trims && !only_samples) trim_unneeded(pool, &state->idle);
+  if (unipool_trace_is_on()) unipool_features.profiler.sample(pool);
   unipool_scope_leave(&scope);
 }
 
@@ -69,7 +121,7 @@ static void *run(void *unused) {
       unipool_pool_state *pool = unipool_pool_numbered(number);
       if (pool) tick(pool, &watches[unipool_next_number(number)], only_samples);
     }
-    unipool_trace_flush();
+    if (unipool_trace_is_on()) unipool_features.profiler.flush();
     unipool_background_end();
   }
 }

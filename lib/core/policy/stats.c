@@ -1,39 +1,37 @@
 #include "lib/core/policy/stats.h"
 
-#include "lib/core/base/message.h"
-#include "lib/core/base/trace.h"
-#include "lib/core/memory/vacancy.h"
-#include "lib/core/policy/holders.h"
-#include "lib/core/policy/neighbours.h"
+#include "lib/core/heap/vacancy.h"
+#include "lib/core/policy/features.h"
+#include "lib/core/support/message.h"
 
 unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
-  unipool_totals totals = unipool_backing_totals(&pool->backing);
-  unipool_totals peaks = unipool_backing_peaks(&pool->backing);
-  unipool_lane_totals lanes = unipool_lanes_totals(&pool->lanes);
+  unipool_totals totals = unipool_memory_totals(&pool->memory);
+  unipool_totals peaks = unipool_memory_peaks(&pool->memory);
+  unipool_cache_totals caches = unipool_caches_totals(&pool->caches);
   const _Atomic uint64_t *idle = pool->heap.idle;
   unipool_stats stats = {
-      .device_total = pool->backing.total,
+      .device_total = pool->memory.total,
       .reserved = totals.reserved,
       .reserved_peak = unipool_max(peaks.reserved, totals.reserved),
       .used = totals.used,
       .used_peak = unipool_max(peaks.used, totals.used),
       .allocated = unipool_counters_live(&pool->counters, UNIPOOL_ALL_OWNERS),
       .allocated_peak = pool->counters.peaks[UNIPOOL_ALL_OWNERS],
-      .cached = lanes.binned + idle[UNIPOOL_FOR_A_STREAM] + idle[UNIPOOL_FOR_ANYONE],
+      .cached = caches.binned + idle[UNIPOOL_FOR_A_STREAM] + idle[UNIPOOL_FOR_ANYONE],
       .pending = idle[UNIPOOL_FOR_A_GRAPH] + idle[UNIPOOL_FOR_NOBODY] + pool->order.pending.bytes +
                  pool->order.captures.held,
-      .outside = unipool_backing_outside(&pool->backing, totals),
-      .spilled = pool->backing.spilled,
+      .outside = unipool_memory_outside(&pool->memory, totals),
+      .spilled = pool->memory.spilled,
       .limit = pool->settings.limit,
       .release_threshold = pool->settings.threshold,
       .cache_limit = pool->settings.cache_limit,
-      .hits = lanes.hits,
-      .misses = lanes.misses,
-      .retries = pool->shortages.retries,
-      .failures = pool->shortages.failures,
-      .spills = pool->shortages.spills,
+      .hits = caches.hits,
+      .misses = caches.misses,
+      .retries = pool->oom.retries,
+      .failures = pool->oom.failures,
+      .spills = pool->oom.spills,
   };
-  stats.rounding = unipool_excess(pool->backing.on_card + pool->backing.plain + stats.spilled,
+  stats.rounding = unipool_excess(pool->memory.in_segments + pool->memory.plain + stats.spilled,
                                   stats.allocated + stats.cached + stats.pending);
   return stats;
 }
@@ -42,28 +40,14 @@ unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
 uint64_t unipool_stats_available(unipool_pool_state *pool, const unipool_stats *stats) {
   unipool_vacancy vacancy = unipool_heap_vacancy(&pool->heap);
   uint64_t reclaimable = stats->cached + pool->order.pending.bytes;
-  uint64_t kept = unipool_excess(stats->used, unipool_min(vacancy.whole_chunks, reclaimable));
-  /* The driver cannot lend the rest of a granule that a kept chunk lies in. */
+  uint64_t kept = unipool_excess(stats->used, unipool_min(vacancy.whole_segments, reclaimable));
+  /* The driver cannot lend the rest of a granule that a kept segment lies in. */
   uint64_t room = unipool_excess(stats->device_free + stats->reserved, kept);
   uint64_t stranded = unipool_max(vacancy.stranded, kept ? UNIPOOL_GRANULE : 0);
   room = unipool_excess(room, stranded) / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
   if (stats->limit) room = unipool_min(room, unipool_excess(stats->limit, kept));
   uint64_t largest = unipool_max(room, unipool_min(vacancy.widest_gap, reclaimable));
   return largest / UNIPOOL_ALIGNMENT * UNIPOOL_ALIGNMENT;
-}
-
-/* Without the supply lock, a chunk that the driver counts and we do not yet would look like an
- * outsider's. Samplers wait for each other, or a request's row could overtake its sample. */
-void unipool_stats_sample(unipool_pool_state *pool) {
-  static pthread_mutex_t sampling = PTHREAD_MUTEX_INITIALIZER;
-  pthread_mutex_lock(&sampling);
-  if (unipool_try_lock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY)) {
-    unipool_totals totals = unipool_backing_totals(&pool->backing);
-    unipool_trace_totals(pool->heap.device, totals.reserved,
-                         unipool_backing_outside(&pool->backing, totals));
-    unipool_unlock(&pool->supply.lock, UNIPOOL_RANK_SUPPLY);
-  }
-  pthread_mutex_unlock(&sampling);
 }
 
 static void mention(const char *name, uint64_t bytes, int *mentioned) {
@@ -77,7 +61,7 @@ void unipool_stats_mention_parts(const unipool_pool_state *pool, const unipool_s
   for (int owner = 0; owner < unipool_owner_count(); owner++) {
     mention(unipool_owner_name(owner), unipool_counters_live(&pool->counters, owner), &mentioned);
   }
-  mention(unipool_outsiders().text, stats->outside, &mentioned);
+  mention(unipool_unrouted_label().text, stats->outside, &mentioned);
   mention("cached in pieces too small or still busy", stats->cached, &mentioned);
   mention("held for graphs or running work", stats->pending, &mentioned);
   mention("idle in the driver's pool", stats->reserved - stats->used, &mentioned);
@@ -85,17 +69,17 @@ void unipool_stats_mention_parts(const unipool_pool_state *pool, const unipool_s
 }
 
 static void count_spilled(const unipool_block *block, void *by_owner) {
-  if (block->chunk->kind == UNIPOOL_SPILLED && unipool_block_is_live(block))
+  if (block->segment->source->spills && unipool_block_is_live(block))
     ((uint64_t *)by_owner)[UNIPOOL_PEEK(block->owner)] += UNIPOOL_PEEK(block->requested);
 }
 
 uint64_t unipool_stats_spilled(unipool_pool_state *pool, unipool_owner owner) {
   uint64_t by_owner[UNIPOOL_MAX_OWNERS] = {0};
-  if (pool->backing.spilled) unipool_heap_visit(&pool->heap, count_spilled, by_owner);
+  if (pool->memory.spilled) unipool_heap_visit(&pool->heap, count_spilled, by_owner);
   return by_owner[owner];
 }
 
-void unipool_stats_explain_shortage(unipool_pool_state *pool, const unipool_request *request) {
+void unipool_stats_explain_oom(unipool_pool_state *pool, const unipool_request *request) {
   unipool_stats stats = unipool_stats_gather(pool);
   size_t free_bytes = 0;
   size_t total = 0;
@@ -111,7 +95,7 @@ void unipool_stats_explain_shortage(unipool_pool_state *pool, const unipool_requ
   unipool_message_append(
       " Contexts, other allocators and other processes hold %s.",
       UNIPOOL_BYTES(unipool_excess(stats.device_total, stats.reserved + free_bytes)));
-  unipool_neighbours_mention(pool);
+  if (unipool_features.neighbours.explain) unipool_features.neighbours.explain(pool);
   if (stats.limit) unipool_message_append(" UNIPOOL_LIMIT is %s.", UNIPOOL_BYTES(stats.limit));
   if (stats.spilled)
     unipool_message_append(" %s is spilled to the host.", UNIPOOL_BYTES(stats.spilled));
@@ -120,5 +104,4 @@ void unipool_stats_explain_shortage(unipool_pool_state *pool, const unipool_requ
     unipool_message_append(" %s is limited to %s.", unipool_owner_name(request->owner),
                            UNIPOOL_BYTES(own_limit));
   }
-  unipool_holders_mention(pool);
 }

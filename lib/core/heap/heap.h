@@ -1,0 +1,127 @@
+/* A pool's segments, split into blocks and merged again on the host. It never calls the driver. */
+#ifndef UNIPOOL_CORE_HEAP_HEAP_H_
+#define UNIPOOL_CORE_HEAP_HEAP_H_
+
+#include "lib/core/heap/free_list.h"
+#include "lib/core/support/tuning.h"
+
+typedef struct unipool_heap {
+  pthread_mutex_t lock;
+  int8_t device;
+  unipool_segment *segments;
+  unipool_block *spare_records;
+  unipool_free_list released;
+  unipool_free_list deferred; /* its `next` leads to every stream's free list */
+  /* These may be read without the lock. */
+  _Atomic uint64_t idle[UNIPOOL_LIST_KINDS];
+  _Atomic uint64_t releasable; /* in empty segments, except those that are kept */
+  _Atomic uint64_t in_small_segments;
+  _Atomic uint64_t segment_count;
+  _Atomic uint64_t too_large_to_export;
+} unipool_heap;
+
+/* A request, rounded, and the free list that it may take from and will return to, if any. */
+typedef struct unipool_lookup {
+  size_t size;
+  unipool_free_list *home;
+  uint32_t epoch;
+  const unipool_source *source; /* if set, the block gets a segment of its own from there */
+  bool dispensable;             /* its caller can do without, so it is not worth a recovery */
+} unipool_lookup;
+
+static inline bool unipool_lookup_is_on_a_stream(const unipool_lookup *lookup) {
+  return lookup->home && lookup->home->kind == UNIPOOL_FOR_A_STREAM;
+}
+
+/* Where blocks of this size share a segment. */
+static inline unipool_segment_kind unipool_segment_kind_for(size_t size) {
+  return size <= UNIPOOL_LARGEST_SMALL    ? UNIPOOL_SMALL
+         : size <= UNIPOOL_LARGEST_MEDIUM ? UNIPOOL_MEDIUM
+                                          : UNIPOOL_GROUP;
+}
+
+/* Such a segment does not go back to the driver merely because it is empty. */
+static inline bool unipool_segment_is_kept(const unipool_segment *segment) {
+  return UNIPOOL_PEEK(segment->exported) || UNIPOOL_PEEK(segment->in_a_capture);
+}
+
+/* What the free of a live block would make releasable. It takes no lock. */
+static inline uint64_t unipool_heap_released_by(const unipool_block *block) {
+  const unipool_segment *segment = block->segment;
+  bool is_last = UNIPOOL_PEEK(segment->vacant) + block->size == segment->size;
+  return is_last && !unipool_segment_is_kept(segment) ? segment->size : 0;
+}
+
+void unipool_heap_init(unipool_heap *heap, int device);
+
+/* Makes a stream's free list known, once. */
+void unipool_heap_add_list(unipool_heap *heap, unipool_free_list *list);
+
+/* Makes deferred frees of all on the free list, and of the blocks that would have returned to it.
+ * Returns its new epoch. */
+uint32_t unipool_heap_disown(unipool_heap *heap, unipool_free_list *list);
+
+typedef enum unipool_reach {
+  UNIPOOL_OWN_LIST,
+  UNIPOOL_RELEASED_TOO,
+  UNIPOOL_ANY_KIND /* a last resort, since it lets a small block strand a large segment */
+} unipool_reach;
+
+/* The best fit, in hand and not yet in the table, or NULL. */
+unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_lookup *lookup,
+                                 unipool_reach reach);
+
+/* Whether the request's own free list has an empty segment that is too small for it, but at least
+ * half of it. */
+bool unipool_heap_is_outgrown(unipool_heap *heap, const unipool_lookup *lookup);
+
+/* Adds a new segment and takes from it. NULL, with nothing added, if the host is out of memory. No
+ * other stream gets the rest of a segment that is `confined`. */
+unipool_block *unipool_heap_grow(unipool_heap *heap, const unipool_segment *described,
+                                 const unipool_lookup *lookup, bool confined);
+
+/* Free lists a freed block: at its home, or among the deferred frees if it needs a marker or its
+ * home has passed to another. A graph's block always stays with a graph that lives. */
+void unipool_heap_put(unipool_heap *heap, unipool_block *block);
+
+/* The same for one that was stamped at its free. */
+void unipool_heap_put_stamped(unipool_heap *heap, unipool_block *block);
+
+/* These keep segments that are in use from going back to the driver. So the heap splits them. */
+void unipool_heap_note_capture(unipool_heap *heap);
+void unipool_heap_note_export(unipool_heap *heap, unipool_segment *segment);
+
+/* Whether some segment has nothing in it, and has not been exported. */
+bool unipool_heap_has_empty_segment(unipool_heap *heap);
+
+/* What a release takes from the streams' free lists. Each includes those before it. */
+typedef enum unipool_release_depth {
+  UNIPOOL_DEFERRED,
+  UNIPOOL_EMPTY_SEGMENTS,
+  UNIPOOL_GAPS,
+  UNIPOOL_GRAPH_INPUTS
+} unipool_release_depth;
+
+/* Opens to anyone what was freed at stamps under `before`, which must have passed. The free list
+ * `spared` keeps its blocks. */
+void unipool_heap_release(unipool_heap *heap, uint64_t before, unipool_release_depth depth,
+                          const unipool_free_list *spared);
+
+/* Takes the empty segments with stamps under `before` in hand, each as one block, and gives them as
+ * a list with the free list's epoch. Once the driver has one back, the caller forgets it, and
+ * otherwise restores it. */
+unipool_block *unipool_heap_take_segments(unipool_heap *heap, unipool_free_list *list,
+                                          bool (*wanted)(const unipool_segment *), uint64_t before,
+                                          uint32_t *epoch);
+void unipool_heap_forget_segment(unipool_heap *heap, unipool_block *whole);
+void unipool_heap_restore_segment(unipool_heap *heap, unipool_block *whole, unipool_free_list *list,
+                                  uint32_t epoch);
+
+/* Where the block that `address` lies in starts, or 0. */
+uintptr_t unipool_heap_start_of(unipool_heap *heap, uintptr_t address);
+
+/* Calls `visit` for every block, segment by segment, under the lock. */
+void unipool_heap_visit(unipool_heap *heap, void (*visit)(const unipool_block *, void *),
+                        void *argument);
+
+#endif /* UNIPOOL_CORE_HEAP_HEAP_H_ */
