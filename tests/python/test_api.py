@@ -105,7 +105,7 @@ def test_exit_is_silent_with_blocks_live_and_freed_late(tmp_path):
 def test_every_option_is_in_the_manual():
     documented = re.findall(
         r"^\| `(\w+)` \|",
-        (ROOT / "docs/options.md").read_text().partition("\n## ")[0],
+        (ROOT / "docs/reference/options.md").read_text().partition("\n## ")[0],
         re.MULTILINE,
     )
     assert documented == _options.names()

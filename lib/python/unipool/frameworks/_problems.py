@@ -33,7 +33,7 @@ class Reporting:
         if not isinstance(error, Exception):
             return False
         if not isinstance(error, NotShared):
-            remedy = "run `unipool doctor`, and use versions listed in unipool's docs/frameworks.md"
+            remedy = "run `unipool doctor`, and use versions listed in unipool's docs/support.md"
             error = NotShared(str(error) or repr(error), remedy)
         if self.name not in problems:
             problems[self.name] = error
