@@ -70,7 +70,7 @@ static uint32_t find_mark(const char *owner, bool with_site) {
 PyObject *marks_start(PyObject *module, PyObject *unused) {
   (void)module;
   (void)unused;
-  unipool_adapter_set_marker(find_mark);
+  unipool_adapter_set_mark_provider(find_mark);
   Py_RETURN_NONE;
 }
 

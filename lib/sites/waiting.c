@@ -40,8 +40,8 @@ static void listen_for_interrupts(int change) {
 }
 
 bool waiting_is_for(const char *owner) {
-  const char *asker = unipool_adapter_asker();
-  return asker && !strcmp(asker, owner);
+  const char *requester = unipool_adapter_requester();
+  return requester && !strcmp(requester, owner);
 }
 
 bool waiting_holds_gil(void) {

@@ -39,7 +39,7 @@ def test_a_run_is_recorded_and_drawn(tmp_path):
             """
 cycle(1000)
 held = _core.allocate(100 << 20, _core.owner("cupy"), 0)
-_core.library.unipool_adapter_name_outsider(b"jax")
+_core.library.unipool_adapter_name_unrouted(b"jax")
 helpers.XlaAllocator(1 << 30).allocate(64 << 20)
 try: cycle(4 << 30)
 except MemoryError: cycle(8 << 20)

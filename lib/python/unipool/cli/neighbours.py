@@ -85,6 +85,6 @@ def devices() -> list[Device]:
     for device in range(_core.describe_driver()[1]):
         name, total, _ = _core.describe_device(device)
         uuid = ctypes.create_string_buffer(48)
-        _core.check(_core.library.unipool_adapter_card_name(uuid, device))
+        _core.check(_core.library.unipool_adapter_device_uuid(uuid, device))
         found.append(Device(device, name, uuid.value.decode(), total))
     return found

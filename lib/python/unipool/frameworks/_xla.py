@@ -42,6 +42,6 @@ def route(name: str, library: str, *, capped: bool, unified: bool) -> bool:
 
 def share_unrouted(name: str, devices: Iterable[int]) -> None:
     """Names a framework that uses the default pool directly, and restores the threshold."""
-    _core.library.unipool_adapter_name_outsider(name.encode())
+    _core.library.unipool_adapter_name_unrouted(name.encode())
     for device in devices:
         _core.check(_core.library.unipool_adapter_restore_policy(device))

@@ -25,7 +25,7 @@ def _gpus() -> list[Any]:
 
 def _share_under_limit() -> float:
     total = _core.describe_device(0)[1]
-    limit_on_device = _core.library.unipool_adapter_limit_on_card
+    limit_on_device = _core.library.unipool_adapter_limit_on_device
     limit_on_device.restype = ctypes.c_uint64
     return float(limit_on_device(ctypes.c_uint64(total)) or total) / total
 

@@ -43,7 +43,7 @@ def _allocate(size: int, stream: Any) -> int:
             pool = runtime.cudaMemPool_t(_core.pool_handle(device))
             _place(device, rmm.mr.CudaAsyncViewMemoryResource(pool))
             if not routing.confirm("rmm"):
-                _core.library.unipool_adapter_name_outsider(b"rmm")
+                _core.library.unipool_adapter_name_unrouted(b"rmm")
         if _ours[device] is _placeholder:
             rmm.mr.set_per_device_resource(device, rmm.mr.CudaMemoryResource())
     return _core.allocate(size, _core.owner("rmm"), _handle(stream))

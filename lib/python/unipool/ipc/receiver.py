@@ -153,9 +153,9 @@ class Mapping:
         pool = _sender_of(handle).pool(handle.export)
         export, segment = ctypes.pointer(handle.export), ctypes.c_void_p()
         _core.check(
-            _library.unipool_adapter_open_chunk(pool.cuda_pool, export, ctypes.byref(segment))
+            _library.unipool_adapter_open_segment(pool.cuda_pool, export, ctypes.byref(segment))
         )
-        close_segment = _library.unipool_adapter_close_chunk
+        close_segment = _library.unipool_adapter_close_segment
         self._close = lambda: close_segment(pool.cuda_pool, export)
         self.device = pool.device
         return segment.value or 0
