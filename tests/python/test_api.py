@@ -1,4 +1,4 @@
-"""install(), stats() and trim(), against the stand-in driver."""
+"""install(), stats() and trim(), against the fake driver."""
 
 import ctypes
 import os
@@ -6,12 +6,12 @@ import re
 import sys
 
 import pytest
-from helpers import ROOT, STAND_IN, GiB, MiB, XlaAllocator, output, program
+from helpers import FAKE_DRIVER, ROOT, GiB, MiB, XlaAllocator, output, program
 
 import unipool
 from unipool import _core, _options
 
-pytestmark = pytest.mark.isolated(**STAND_IN)
+pytestmark = pytest.mark.isolated(**FAKE_DRIVER)
 
 
 def test_install_imports_no_framework_and_loads_no_driver():
@@ -105,7 +105,7 @@ def test_exit_is_silent_with_blocks_live_and_freed_late(tmp_path):
 def test_every_option_is_in_the_manual():
     documented = re.findall(
         r"^\| `(\w+)` \|",
-        (ROOT / "docs/options.md").read_text().partition("\n## ")[0],
+        (ROOT / "docs/reference/options.md").read_text().partition("\n## ")[0],
         re.MULTILINE,
     )
     assert documented == _options.names()
