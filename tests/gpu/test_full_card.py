@@ -34,7 +34,7 @@ def test_three_frameworks_take_turns_in_the_same_memory():
 def test_tensorflows_driver_calls_take_turns_with_torch():
     total, torch = start("torch")
     tensorflow = XlaAllocator(threshold=0)
-    frameworks.adapter("_xla").joined("tensorflow", [0])
+    frameworks.adapter("_xla").share_unrouted("tensorflow", [0])
     assert driver_threshold() == unipool.stats().release_threshold
     for _ in range(3):
         fill("torch", 0.7 * total)

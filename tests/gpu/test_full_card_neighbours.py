@@ -140,7 +140,7 @@ def test_top_trim_and_idle_release(ask, soon):
     assert ours["frameworks"] == {"torch": kept.nbytes}
     assert ours["idle"] == pytest.approx(0.7 * total, abs=128 * MiB)
     assert 0 < card["other"] < 0.1 * total
-    assert "gave back" in output(command("trim", os.getpid()))
+    assert "released" in output(command("trim", os.getpid()))
     assert unipool.stats().reserved <= 160 * MiB
 
     fill(0.7 * total)

@@ -201,7 +201,7 @@ def test_torch_compile_traces_round_a_hand_over(torch):
     assert graphs
     reasons = [*torch._dynamo.utils.counters["graph_break"], *(each.message for each in caught)]
     # The graph breaks at the export, as it does without unipool, and nowhere inside it.
-    assert not [each for each in map(str, reasons) if "_loans" in each or "ctypes" in each]
+    assert not [each for each in map(str, reasons) if "borrows" in each or "ctypes" in each]
 
 
 @pytest.mark.isolated(XLA_PYTHON_CLIENT_PREALLOCATE="false")

@@ -50,7 +50,7 @@ def test_three_leaks_are_named_by_holders_the_error_and_the_plot(shared, torch, 
 
     unipool.install(trace=False)
     capsys.readouterr()
-    plot = pytest.importorskip("unipool._plot")
+    plot = pytest.importorskip("unipool.profiler.plot")
     plot.main(str(tmp_path / "trace.csv"), str(tmp_path / "leaks.png"), 0, "line")
     printed = capsys.readouterr().out.splitlines()[1:4]
     assert [re.findall(r"leaks.py:(\d+) in step \((\w+)\)", row) for row in printed] == [

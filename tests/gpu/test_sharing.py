@@ -23,7 +23,8 @@ from helpers import (
 )
 
 import unipool
-from unipool import _core, _route, frameworks
+from unipool import _core, frameworks
+from unipool.intercept import routing
 
 isolated = pytest.mark.isolated
 TRIO = ["torch", "cupy", "jax"]
@@ -95,7 +96,7 @@ def test_our_threshold_holds_when_it_is_the_only_framework(name):
     assert driver_threshold(unipool.pool_handle()) == unipool.stats().release_threshold
     assert is_shared(address)
     assert 64 * MiB <= unipool.stats().frameworks[name] < 128 * MiB
-    assert _route.confirm(name) and not unipool.stats().outside
+    assert routing.confirm(name) and not unipool.stats().outside
 
 
 @isolated
@@ -409,7 +410,7 @@ def test_cupys_own_variables_still_apply():
 def test_a_trace_shows_all_three_frameworks(tmp_path):
     trace = tmp_path / "pipeline.csv"
     print(output(command("run", "--trace", trace, ROOT / "docs/examples/pipeline.py")))
-    timeline = pytest.importorskip("unipool._plot").read(str(trace), 0)
+    timeline = pytest.importorskip("unipool.profiler.plot").read(str(trace), 0)
     assert timeline.failure_count == 1
     assert timeline.peak().total <= timeline.reserved_peak
     for name in ("cupy", "torch", "jax"):
@@ -438,11 +439,12 @@ def test_exit_with_live_arrays_and_fork():
     result = program(
         """
         import importlib, os, sys, unipool, warnings
-        from unipool import _child, frameworks
+        from unipool import frameworks
+        from unipool.cli import child
         warnings.filterwarnings("ignore", ".*fork")
         unipool.install(idle_release=0.01)
         arrays = {}
-        for name in filter(_child.is_installed, ["torch", "cupy", "jax", "numba", "rmm"]):
+        for name in filter(child.is_installed, ["torch", "cupy", "jax", "numba", "rmm"]):
             importlib.import_module(frameworks.MODULES[name])
             arrays[name] = [frameworks.adapter(name).fill(size) for size in (4096, 64 << 20)]
         if not os.fork():
@@ -460,7 +462,7 @@ def test_doctor_finds_every_installed_framework_in_the_pool():
     print({found["name"]: found["version"] for found in report["frameworks"]})
     assert {found["name"] for found in report["frameworks"] if found["shared"]} >= set(TRIO)
     routed = [*report["frameworks"], *report["libraries"]]
-    assert {each["name"] for each in routed if each.get("routed")} >= {"jax", *_route.LIBRARIES}
+    assert {each["name"] for each in routed if each.get("routed")} >= {"jax", *routing.LIBRARIES}
 
 
 def test_run_reaches_torchruns_workers(tmp_path):

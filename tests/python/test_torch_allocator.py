@@ -4,13 +4,13 @@ import ctypes
 import subprocess
 
 import pytest
-from helpers import ROOT, MiB, output, python, torch_stand_in
+from helpers import ROOT, MiB, output, python, torch_on_fake_driver
 
 import unipool
 from unipool import _core, _torch_build
 
 VERSIONS = [libraries.parts[-3] for libraries in sorted(ROOT.glob(".cache/torch/*/torch/lib"))]
-isolated = pytest.mark.isolated(**torch_stand_in())
+isolated = pytest.mark.isolated(**torch_on_fake_driver())
 pytestmark = pytest.mark.skipif(not VERSIONS, reason="tools/setup --all downloads PyTorch")
 
 # What NCCL's hook does: attaches a tracker, and registers each segment of a snapshot.
@@ -35,7 +35,7 @@ def torch(request):
 def run_memory_tests(version, *options):
     files = ["tests/gpu/test_torch_memory.py", "tests/gpu/test_torch_private_pools.py"]
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
-    return output(python(*arguments, *options, cwd=ROOT, **torch_stand_in(version)))
+    return output(python(*arguments, *options, cwd=ROOT, **torch_on_fake_driver(version)))
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -52,11 +52,11 @@ def test_the_gpu_tests_of_the_memory_api_pass_natively():
 )
 def test_the_gpu_tests_of_ipc_pass(version, mode, tmp_path):
     path = ROOT / "tests/gpu/programs/sending.py"
-    variables = torch_stand_in(version) | {"FAKE_CUDA_CARD": str(tmp_path / "card")}
+    variables = torch_on_fake_driver(version) | {"FAKE_CUDA_CARD": str(tmp_path / "card")}
     assert "passed" in output(python(path, mode, **variables))
 
 
-@pytest.mark.isolated(**torch_stand_in(), FAKE_CUDA_EXPORTS="0")
+@pytest.mark.isolated(**torch_on_fake_driver(), FAKE_CUDA_EXPORTS="0")
 def test_where_no_pool_can_be_exported_a_tensor_moves_when_it_is_shared(torch):
     tensor = torch.arange(MiB).cuda()
     assert _core.pool_of(tensor.data_ptr()) == unipool.pool_handle()
@@ -89,7 +89,7 @@ def test_inside_a_mem_pool_others_memory_is_reused_and_the_peak_fits_the_device(
     assert torch.cuda.max_memory_reserved() <= torch.cuda.mem_get_info()[1]
 
 
-@pytest.mark.isolated(**torch_stand_in("2.6.0"))
+@pytest.mark.isolated(**torch_on_fake_driver("2.6.0"))
 def test_out_of_memory_releases_a_dead_graphs_memory_after_a_failed_capture(torch):
     source, dead = torch.empty(1, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(dead):
@@ -102,7 +102,7 @@ def test_out_of_memory_releases_a_dead_graphs_memory_after_a_failed_capture(torc
     assert _core.pool_of(tensor.data_ptr()) == unipool.pool_handle()
 
 
-@pytest.mark.isolated(**torch_stand_in(), CXX="false")
+@pytest.mark.isolated(**torch_on_fake_driver(), CXX="false")
 def test_a_torch_that_the_subclass_does_not_fit_warns_once_and_allocates(tmp_path):
     unipool.install(build_dir=tmp_path)
     with pytest.warns(unipool.SharingWarning, match="does not compile for torch") as warnings:
@@ -127,7 +127,7 @@ def test_a_tracker_is_shown_no_block_whose_end_it_would_not_hear_of(torch, tmp_p
     assert tensor.data_ptr() in [segment["address"] for segment in torch.cuda.memory_snapshot()]
 
 
-@pytest.mark.isolated(**torch_stand_in(), UNIPOOL_CACHE="off")
+@pytest.mark.isolated(**torch_on_fake_driver(), UNIPOOL_CACHE="off")
 def test_torchs_statistics_add_no_driver_call_to_a_miss(torch):
     calls = ctypes.CDLL("libcuda.so.1").fake_cuda_calls
 

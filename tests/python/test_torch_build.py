@@ -107,4 +107,7 @@ def test_the_subclass_compiles_against_a_wheels_headers_with_no_toolkit(site, tm
     command = ["c++", *flags, *checks, *source_arguments()]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, [line for line in result.stderr.splitlines() if "error" in line]
-    assert str(SOURCE / "lib/frameworks/torch/crt/host_defines.h") in (tmp_path / "headers").read_text()
+    assert (
+        str(SOURCE / "lib/frameworks/torch/crt/host_defines.h")
+        in (tmp_path / "headers").read_text()
+    )

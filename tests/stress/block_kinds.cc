@@ -46,7 +46,7 @@ unipool_status free_pinned(void *ptr, Named stream) {
 
 unipool_status allocate_pinned_untracked(void **ptr, size_t size, Named stream,
                                          unipool_owner owner) {
-  return unipool_adapter_host_alloc(ptr, size, owner, UNIPOOL_REUSE_AFTER_FENCE, stream.device);
+  return unipool_adapter_host_alloc(ptr, size, owner, UNIPOOL_REUSE_AFTER_MARKER, stream.device);
 }
 
 unipool_status drop_pinned(void *ptr, Named) {

@@ -13,7 +13,7 @@
 /* The whole call, which leaves a neighbour time to unmap a large device after that. */
 #define UNIPOOL_LONGEST_CALL (3 * UNIPOOL_SECOND)
 
-/* _neighbours.py mirrors these two. */
+/* cli/neighbours.py mirrors these two. */
 typedef enum unipool_neighbour_state {
   UNIPOOL_SILENT,
   UNIPOOL_COUNTED,

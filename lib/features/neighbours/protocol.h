@@ -26,7 +26,7 @@ typedef enum unipool_progress {
   UNIPOOL_STAYED_BUSY
 } unipool_progress;
 
-/* _neighbours.py mirrors it. */
+/* cli/neighbours.py mirrors it. */
 typedef struct unipool_report {
   uint64_t protocol;
   uint64_t progress;

@@ -225,9 +225,9 @@ def a_graphs_tensor_is_sent_and_follows_its_replays(receiver):
 def a_forked_child_has_no_descriptor_of_ours(receiver):
     if MODE != "exported":
         return
-    from unipool import _sending
+    from unipool.ipc import sender
 
-    (descriptor,) = _sending._server().descriptors.values()
+    (descriptor,) = sender._server().descriptors.values()
     assert not os.get_inheritable(descriptor)
     if not (child := os.fork()):
         os._exit(os.path.lexists(f"/proc/self/fd/{descriptor}"))

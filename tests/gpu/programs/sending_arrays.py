@@ -19,7 +19,7 @@ def receive(connection):
 
 if __name__ == "__main__":
     import unipool
-    from unipool._shareable import shareable
+    from unipool.ipc.arrays import shareable
 
     unipool.install()
     context = multiprocessing.get_context("spawn")

@@ -1,6 +1,6 @@
 /* Gives the core each allocation's mark, which is its site and tag. A framework's own thread has
  * neither, and is unknown to Python, so it takes those of the Python thread that it works for. */
-#include "lib/sites/parts.h"
+#include "lib/python/native/parts.h"
 
 #include <sys/prctl.h>
 

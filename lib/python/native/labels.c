@@ -2,7 +2,7 @@
  * reads one only with the GIL. But only a context's own thread changes it, and its map is
  * immutable, so the label is found there by the collector's traversal, which changes no reference
  * count. */
-#include "lib/sites/parts.h"
+#include "lib/python/native/parts.h"
 
 /* The smallest thread state, that of 3.10, has this many words. */
 enum { WORDS_IN_THREAD = 35, NAME_IN_TYPE = 3 };

@@ -1,7 +1,7 @@
 /* Python's callbacks run on a thread of their own, for which the request waits a bounded time. The
  * requesting thread may hold a lock that the GIL's holder or the callback needs, so that calling
  * into Python there could hang it for good. */
-#include "lib/sites/parts.h"
+#include "lib/python/native/parts.h"
 
 #include <pthread.h>
 #include <time.h>

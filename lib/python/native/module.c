@@ -1,5 +1,5 @@
 /* What sites, tags, waits and on_shortage need of Python's C API. */
-#include "lib/sites/parts.h"
+#include "lib/python/native/parts.h"
 
 static PyMethodDef methods[] = {
     {"start_lines", lines_start, METH_VARARGS,

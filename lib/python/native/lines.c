@@ -1,6 +1,6 @@
 /* Picks the user's own lines from a stack, and remembers the answer by the stack's hash. Only
  * lines_start calls Python's C API. */
-#include "lib/sites/parts.h"
+#include "lib/python/native/parts.h"
 
 enum {
   DEEPEST_LOOK = 256, /* frames; it bounds the cost of a deep recursion */

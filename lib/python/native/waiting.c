@@ -1,6 +1,6 @@
 /* While the core waits for the GPU, other Python threads run, and Ctrl-C ends the wait. The request
  * then fails, and Python raises KeyboardInterrupt as soon as it runs again. */
-#include "lib/sites/parts.h"
+#include "lib/python/native/parts.h"
 
 #include <dlfcn.h>
 #include <pthread.h>

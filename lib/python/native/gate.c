@@ -1,6 +1,6 @@
 /* As Python ends, it frees the frames of daemon threads, which may still be in an operator. So an
  * atexit function closes this gate first. Py_IsInitialized covers a module loaded after that. */
-#include "lib/sites/parts.h"
+#include "lib/python/native/parts.h"
 
 #include <pthread.h>
 #include <sched.h>

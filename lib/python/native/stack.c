@@ -1,7 +1,7 @@
 /* The C API gives frames only to the holder of the GIL. But a thread that is in here runs no
  * Python, so its own frames stand still, and keep their code alive. They are read directly, as
  * faulthandler reads them, and no reference count changes. */
-#include "lib/sites/parts.h"
+#include "lib/python/native/parts.h"
 
 #include <dlfcn.h>
 

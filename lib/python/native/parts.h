@@ -1,7 +1,7 @@
 /* The parts of unipool._frames. An allocating thread may hold its framework's locks, for which the
  * GIL's holder may be waiting, so nothing here takes the GIL on such a thread. */
-#ifndef UNIPOOL_SITES_PARTS_H_
-#define UNIPOOL_SITES_PARTS_H_
+#ifndef UNIPOOL_PYTHON_NATIVE_PARTS_H_
+#define UNIPOOL_PYTHON_NATIVE_PARTS_H_
 
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
@@ -64,4 +64,4 @@ PyObject *shortage_watch(PyObject *module, PyObject *list);
 
 #pragma GCC visibility pop
 
-#endif /* UNIPOOL_SITES_PARTS_H_ */
+#endif /* UNIPOOL_PYTHON_NATIVE_PARTS_H_ */
