@@ -45,8 +45,7 @@ UNIPOOL_API unipool_status unipool_adapter_free(void *ptr, unipool_stream stream
 
 /* A free that names no stream, as when an array dies. The thread's `current` stream serves only to
  * notice a capture whose graph uses the block. If it may have died, it is touched only while it is
- * known to be in a capture. A live block is always freed, even where the driver cannot be called.
- */
+ * known to be in a capture. A live block is always freed, even if the driver is unusable. */
 UNIPOOL_API bool unipool_adapter_try_drop(void *ptr, unipool_stream current,
                                           unipool_lifetime lifetime);
 UNIPOOL_API unipool_status unipool_adapter_drop(void *ptr, unipool_stream current,
@@ -54,8 +53,7 @@ UNIPOOL_API unipool_status unipool_adapter_drop(void *ptr, unipool_stream curren
                                                 unipool_block_info *freed);
 
 /* Takes plain memory from the driver. UNIPOOL_OUT_OF_MEMORY has it called again after recovery,
- * with the primary context current and captures relaxed. The first call finds the thread as it was.
- */
+ * with the primary context current and captures relaxed. Neither is set up for the first call. */
 typedef unipool_status unipool_take(void **ptr, size_t size, void *argument);
 
 /* Counts what `take` gives under the request's owner, and holds it to the limits. The memory stays
@@ -148,7 +146,7 @@ typedef enum unipool_host_reuse {
   UNIPOOL_REUSE_AFTER_STREAMS, /* every use is recorded */
   UNIPOOL_REUSE_IN_SIZE_CLASS, /* by its owner, for the same power of two; else after a marker */
   UNIPOOL_REUSE_AFTER_MARKER,
-  UNIPOOL_REUSE_NEVER /* it stands in for a device's memory */
+  UNIPOOL_REUSE_NEVER /* it serves in place of a device's memory */
 } unipool_host_reuse;
 
 /* `device` is the one to start if the process has no context yet. */
@@ -162,7 +160,7 @@ UNIPOOL_API void *unipool_adapter_host_try_alloc(size_t size, unipool_owner owne
                                                  unipool_host_reuse reuse);
 UNIPOOL_API bool unipool_adapter_host_try_free(void *ptr);
 
-/* A free that names no stream. It gives the block's size, or 0 if `ptr` is no such block. */
+/* A free that names no stream. Returns the block's size, or 0 if `ptr` is no such block. */
 UNIPOOL_API size_t unipool_adapter_host_drop(void *ptr);
 
 /* From now on, a forked child gets its own copy of the host pool's live blocks. */
@@ -188,12 +186,12 @@ UNIPOOL_API bool unipool_adapter_host_survives_reset(void);
 /* As unipool_trim(UNIPOOL_ALL_DEVICES), but pinned memory stays. */
 UNIPOOL_API unipool_status unipool_adapter_trim_devices(void);
 
-/* A stretch of one of the segments that the core has taken from the driver. */
+/* A range in one of the segments that the core has taken from the driver. */
 typedef struct unipool_extent {
   void *segment;
   size_t segment_size;
   size_t size;
-  bool idle; /* or else some block has it, which may have been freed */
+  bool idle; /* on a free list; otherwise live, or freed and not yet on one */
   bool live;
   bool plain;               /* see unipool_adapter_take_plain */
   unipool_owner owner;      /* of a live block */

@@ -1,4 +1,4 @@
-/* The allocation path. */
+/* Allocation: try_alloc serves a hit from the stream cache, and allocate handles the rest. */
 #include "lib/core/adapter.h"
 #include "lib/core/api/request.h"
 #include "lib/core/api/start.h"
@@ -20,7 +20,7 @@ static inline CUresult identify(unipool_stream stream, unsigned long long *id) {
              : CUDA_SUCCESS;
 }
 
-/* Inlined, a hit skips the tests that its caller's constants settle. */
+/* Inlined, so that a hit skips the tests on its caller's constant arguments. */
 __attribute__((always_inline)) static inline void *try_alloc(const unipool_request *request) {
   unipool_pool_state *pool = unipool_pool_started(request->device);
   if (!pool || UNIPOOL_PEEK(unipool_forked) || UNIPOOL_PEEK(pool->settings.watched) ||
@@ -28,7 +28,7 @@ __attribute__((always_inline)) static inline void *try_alloc(const unipool_reque
       !unipool_counters_allow(&pool->counters, request->owner, request->size)) {
     return NULL;
   }
-  uint64_t stream_key = unipool_stream_plain_key(pool->device, request->stream);
+  uint64_t stream_key = unipool_stream_fast_key(pool->device, request->stream);
   bool permanent = is_permanent(request);
   unsigned long long id = 0;
   if (!stream_key || (!permanent && identify(request->stream, &id))) return NULL;

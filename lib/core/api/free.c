@@ -13,13 +13,14 @@ __attribute__((noinline)) static void put_on_list(unipool_pool_state *pool, unip
   unipool_heap_put(&pool->heap, block);
 }
 
-/* Frees a block that only its own stream has used, if nothing else is to be done about it. */
-static inline bool try_keep(unipool_pool_state *pool, unipool_block *block, uint64_t stream_key) {
+/* The fast path: returns a block that only its own stream has used to its stream cache. */
+static inline bool try_free_to_cache(unipool_pool_state *pool, unipool_block *block,
+                                     uint64_t stream_key) {
   if (!stream_key || block->other_streams || block->needs_marker ||
       UNIPOOL_PEEK(pool->settings.watched))
     return false;
   bool has_bin = block->bin < UNIPOOL_BINS;
-  if (!has_bin && unipool_is_over_bound(pool, unipool_heap_released_by(block))) return false;
+  if (!has_bin && unipool_is_over_bound(pool, unipool_heap_releasable_by(block))) return false;
   unipool_stream_cache *cache = block->cache;
   unipool_cache_lock(cache);
   bool kept = (stream_key == OWN_STREAM_KEY || unipool_cache_is_on(block, stream_key)) &&
@@ -33,8 +34,8 @@ static inline bool try_keep(unipool_pool_state *pool, unipool_block *block, uint
   return kept;
 }
 
-/* Returns whether the block is now in a bin. The bins get room for a few more, after which the next
- * free comes this way again, to look at the cache's bound. */
+/* Returns whether the block is now in a bin. The bins get a small allowance, so that a later free
+ * comes here again and checks the `cache` option. */
 static bool uncount(unipool_pool_state *pool, unipool_block *block, bool may_bin) {
   unipool_stream_cache *cache = block->cache;
   uint64_t step = unipool_min(UNIPOOL_BIN_STEP, pool->settings.cache_limit);
@@ -47,15 +48,14 @@ static bool uncount(unipool_pool_state *pool, unipool_block *block, bool may_bin
   return binned;
 }
 
-/* No stream has said which context uses this block, and a marker covers only those that it knows.
- */
+/* Markers cover only known contexts, and a block with no stream has named none. */
 static void note_current_context(const unipool_pool_state *pool) {
   unipool_stream_view view;
   unipool_stream_examine(&view, pool->device, NULL);
 }
 
-/* It cannot fail: where the driver cannot be called, the block waits for a marker. */
-static void release(unipool_pool_state *pool, unipool_block *block, unipool_stream named) {
+/* Cannot fail: if the driver cannot be called, the block becomes a deferred free. */
+static void finish_free(unipool_pool_state *pool, unipool_block *block, unipool_stream named) {
   unipool_trace_free(block, named);
   if (!block->home) note_current_context(pool);
   const unipool_stream_cache *cache = block->cache;
@@ -72,7 +72,7 @@ static void release(unipool_pool_state *pool, unipool_block *block, unipool_stre
         unipool_pending_add(&pool->order.pending, block);
         break;
       case UNIPOOL_AFTER_GRAPH:
-        unipool_captures_release(&pool->order.captures, block);
+        unipool_captures_free_block(&pool->order.captures, block);
         break;
     }
   }
@@ -109,7 +109,7 @@ __attribute__((noinline)) unipool_status unipool_free_claimed(unipool_pool_state
   if (status) {
     unipool_block_publish(block);
   } else {
-    release(pool, block, stream);
+    finish_free(pool, block, stream);
   }
   /* The driver has shut down, and the memory goes with the process. */
   return status == UNIPOOL_UNAVAILABLE ? UNIPOOL_OK : status;
@@ -125,8 +125,9 @@ static inline unipool_status free_on(void *ptr, unipool_stream stream, unipool_b
   if (freed) *freed = unipool_block_describe(block);
   unipool_pool_state *pool = unipool_pool_started(block->device);
   uint64_t key =
-      stream == UNIPOOL_NO_STREAM ? OWN_STREAM_KEY : unipool_stream_plain_key(pool->device, stream);
-  return try_keep(pool, block, key) ? UNIPOOL_OK : unipool_free_claimed(pool, block, stream);
+      stream == UNIPOOL_NO_STREAM ? OWN_STREAM_KEY : unipool_stream_fast_key(pool->device, stream);
+  return try_free_to_cache(pool, block, key) ? UNIPOOL_OK
+                                             : unipool_free_claimed(pool, block, stream);
 }
 
 unipool_status unipool_free(void *ptr, unipool_stream stream) { return free_on(ptr, stream, NULL); }
@@ -136,7 +137,7 @@ unipool_status unipool_adapter_free(void *ptr, unipool_stream stream, unipool_bl
 }
 
 bool unipool_try_free_claimed(unipool_pool_state *pool, unipool_block *block) {
-  return try_keep(pool, block, OWN_STREAM_KEY);
+  return try_free_to_cache(pool, block, OWN_STREAM_KEY);
 }
 
 static inline bool try_drop(unipool_pool_state *pool, unipool_block *block, unipool_stream current,
@@ -144,9 +145,9 @@ static inline bool try_drop(unipool_pool_state *pool, unipool_block *block, unip
   bool asks = current != UNIPOOL_NO_STREAM && !unipool_stream_is_legacy(current) &&
               (lifetime != UNIPOOL_STREAM_MAY_DIE || current == CU_STREAM_PER_THREAD);
   if (UNIPOOL_PEEK(pool->order.captures.open) ||
-      (asks && !unipool_stream_plain_key(pool->device, current)))
+      (asks && !unipool_stream_fast_key(pool->device, current)))
     return false;
-  return try_keep(pool, block, OWN_STREAM_KEY);
+  return try_free_to_cache(pool, block, OWN_STREAM_KEY);
 }
 
 bool unipool_adapter_try_drop(void *ptr, unipool_stream current, unipool_lifetime lifetime) {
@@ -166,7 +167,7 @@ unipool_status unipool_adapter_drop(void *ptr, unipool_stream current, unipool_l
   unipool_pool_state *pool = unipool_pool_started(block->device);
   if (try_drop(pool, block, current, lifetime)) return UNIPOOL_OK;
   unipool_order_note_drop(&pool->order, pool->device, block, current, lifetime);
-  release(pool, block, UNIPOOL_NO_STREAM);
+  finish_free(pool, block, UNIPOOL_NO_STREAM);
   return UNIPOOL_OK;
 }
 
@@ -179,9 +180,9 @@ unipool_status unipool_record_claimed(unipool_block *block, unipool_stream strea
   /* The free may come from another thread, to which that handle means another stream. */
   bool usable_at_free = unipool_stream_is_legacy(stream) ||
                         (lifetime != UNIPOOL_STREAM_MAY_DIE && stream != CU_STREAM_PER_THREAD);
-  /* A framework's own allocator promises a graph nothing here. The capture may well be another
-   * thread's, whose graph this one must not touch. But a host block is recorded for a copy that
-   * this thread has just put in the graph. */
+  /* The capture may be another thread's, whose graph we must not touch, and a native allocator
+   * would not protect it either. But a host block is recorded for a copy that this thread has just
+   * captured. */
   if (usable_at_free && view.capturing == UNIPOOL_CAPTURING && block->device != UNIPOOL_HOST)
     view.capturing = UNIPOOL_UNUSABLE;
   return unipool_order_note_use(&unipool_pool_numbered(block->device)->order, block, &view,

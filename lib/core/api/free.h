@@ -8,11 +8,11 @@
  * Otherwise it changes nothing. */
 bool unipool_try_free_claimed(unipool_pool_state *pool, unipool_block *block);
 
-/* Frees any claimed block. On failure it is live again, which cannot be with UNIPOOL_NO_STREAM. */
+/* Frees any claimed block. On failure it stays live. With UNIPOOL_NO_STREAM it cannot fail. */
 unipool_status unipool_free_claimed(unipool_pool_state *pool, unipool_block *block,
                                     unipool_stream stream);
 
-/* The stream, on the device `ordinal`, uses a claimed block. */
+/* Records that a stream on device `ordinal` uses a claimed block. */
 unipool_status unipool_record_claimed(unipool_block *block, unipool_stream stream, int ordinal,
                                       unipool_lifetime lifetime);
 

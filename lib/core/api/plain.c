@@ -8,8 +8,8 @@
 #include "lib/core/support/message.h"
 
 /* Not in the table of blocks, where a free or a recorded stream would find them. */
-static void *listed;
-static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
+static void *tree;
+static pthread_mutex_t tree_lock = PTHREAD_MUTEX_INITIALIZER;
 
 typedef struct attempt {
   unipool_take *take;
@@ -21,7 +21,7 @@ typedef struct attempt {
 static unipool_status try_within_limit(unipool_pool_state *pool, unipool_effort effort,
                                        void *argument) {
   attempt *now = argument;
-  if (!unipool_growth_set_aside(pool, now->size, effort)) return UNIPOOL_OUT_OF_MEMORY;
+  if (!unipool_growth_count_plain(pool, now->size, effort)) return UNIPOOL_OUT_OF_MEMORY;
   unipool_status status = now->take(&now->ptr, now->size, now->argument);
   if (status || !now->ptr) pool->memory.plain -= now->size;
   return status;
@@ -44,7 +44,7 @@ static unipool_status add_record(unipool_pool_state *pool, void *ptr, size_t siz
   return unipool_fail_host_memory();
 }
 
-/* The block that it gives is in hand, or NULL if `take` gave no address. */
+/* Gives a detached block, or NULL if `take` gave no address. */
 static unipool_status take_or_recover(unipool_pool_state *pool, size_t size, unipool_take *take,
                                       void *argument, unipool_block **block) {
   attempt now = {take, argument, size, NULL};
@@ -65,29 +65,29 @@ static int by_address(const void *one, const void *other) {
   return (first > second) - (first < second);
 }
 
-/* Gives the block that had its address, if that was freed without our knowing, in hand. */
+/* Detaches and returns any older block at that address, whose free we did not see. */
 static unipool_block *add_to_tree(unipool_block *block) {
   unipool_block *stale = NULL;
-  unipool_lock(&list_lock, UNIPOOL_RANK_TABLE);
-  unipool_block **entry = tsearch(block, &listed, by_address);
+  unipool_lock(&tree_lock, UNIPOOL_RANK_TABLE);
+  unipool_block **entry = tsearch(block, &tree, by_address);
   if (entry && *entry != block) {
     stale = *entry;
     *entry = block;
   }
-  unipool_unlock(&list_lock, UNIPOOL_RANK_TABLE);
-  if (stale) unipool_block_pick_up(stale, UNIPOOL_LIVE);
+  unipool_unlock(&tree_lock, UNIPOOL_RANK_TABLE);
+  if (stale) unipool_block_detach(stale, UNIPOOL_LIVE);
   return stale;
 }
 
 static unipool_block *claim(const void *ptr) {
   unipool_block key = {.tag = (uintptr_t)ptr};
   if (unipool_block_address(&key) != (uintptr_t)ptr) return NULL;
-  unipool_lock(&list_lock, UNIPOOL_RANK_TABLE);
-  unipool_block **entry = tfind(&key, &listed, by_address);
+  unipool_lock(&tree_lock, UNIPOOL_RANK_TABLE);
+  unipool_block **entry = tfind(&key, &tree, by_address);
   unipool_block *block = entry ? *entry : NULL;
-  if (block) tdelete(block, &listed, by_address);
-  unipool_unlock(&list_lock, UNIPOOL_RANK_TABLE);
-  if (block) unipool_block_pick_up(block, UNIPOOL_LIVE);
+  if (block) tdelete(block, &tree, by_address);
+  unipool_unlock(&tree_lock, UNIPOOL_RANK_TABLE);
+  if (block) unipool_block_detach(block, UNIPOOL_LIVE);
   return block;
 }
 
@@ -102,8 +102,8 @@ static void forget_plain(unipool_block *block) {
   unipool_heap_forget_segment(&pool->heap, block);
 }
 
-static void list_plain(unipool_pool_state *pool, unipool_block *block,
-                       const unipool_request *request) {
+static void track_plain(unipool_pool_state *pool, unipool_block *block,
+                        const unipool_request *request) {
   block->cache = &pool->caches.all[0];
   unipool_cache_lock(block->cache);
   UNIPOOL_BUMP(block->cache->misses, 1);
@@ -130,7 +130,7 @@ static unipool_status take_plain(void **ptr, const unipool_request *request, uni
   }
   if (status || !block) return status;
   *ptr = (void *)unipool_block_address(block);
-  list_plain(pool, block, request);
+  track_plain(pool, block, request);
   return UNIPOOL_OK;
 }
 
@@ -140,7 +140,7 @@ unipool_status unipool_adapter_count_plain(void *ptr, const unipool_request *req
   UNIPOOL_TRY(unipool_start(&pool, request->device));
   pool->memory.plain += request->size;
   UNIPOOL_TRY(add_record(pool, ptr, request->size, &block));
-  list_plain(pool, block, request);
+  track_plain(pool, block, request);
   return UNIPOOL_OK;
 }
 

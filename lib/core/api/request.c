@@ -17,13 +17,13 @@ void unipool_request_count_new(unipool_pool_state *pool, unipool_stream_cache *c
   unipool_request_count(pool, cache, block, request);
 }
 
-/* Released memory is taken here only when none of the stream cache's own may be on its way back. */
+/* Takes released memory only if no block is pending, since that may return to this cache. */
 unipool_block *unipool_request_from_list(unipool_pool_state *pool, unipool_stream_cache *cache,
                                          const unipool_request *request,
                                          const unipool_lookup *lookup) {
-  bool all_back = !UNIPOOL_PEEK(pool->order.pending.bytes);
-  if (!all_back && lookup->home == &pool->heap.released) return NULL;
-  bool released_too = lookup->size > UNIPOOL_LARGEST_SMALL && all_back;
+  bool none_pending = !UNIPOOL_PEEK(pool->order.pending.bytes);
+  if (!none_pending && lookup->home == &pool->heap.released) return NULL;
+  bool released_too = lookup->size > UNIPOOL_LARGEST_SMALL && none_pending;
   unipool_block *block = unipool_heap_take(&pool->heap, lookup,
                                            released_too ? UNIPOOL_RELEASED_TOO : UNIPOOL_OWN_LIST);
   if (block) unipool_request_count_new(pool, cache, block, request, false);

@@ -1,4 +1,4 @@
-/* The bookkeeping that every kind of allocation shares. */
+/* The steps that all allocations share: cache lookup, counting, tracing and poisoning. */
 #ifndef UNIPOOL_CORE_API_REQUEST_H_
 #define UNIPOOL_CORE_API_REQUEST_H_
 
@@ -18,9 +18,9 @@ __attribute__((cold)) void unipool_request_mark(unipool_block *block);
 /* Enters with the stream cache locked, and leaves with it unlocked. */
 static inline void unipool_request_count(unipool_pool_state *pool, unipool_stream_cache *cache,
                                          unipool_block *block, const unipool_request *request) {
-  bool unsettled = unipool_count_add(cache, request->owner, request->size);
+  bool over_ceiling = unipool_count_add(cache, request->owner, request->size);
   unipool_cache_unlock(cache);
-  if (unsettled) unipool_counters_settle(&pool->counters, cache, request->owner);
+  if (over_ceiling) unipool_counters_update_peaks(&pool->counters, cache, request->owner);
   UNIPOOL_POKE(block->requested, request->size);
   UNIPOOL_POKE(block->owner, (uint8_t)request->owner);
   UNIPOOL_POKE(block->stream, request->stream);
@@ -29,7 +29,7 @@ static inline void unipool_request_count(unipool_pool_state *pool, unipool_strea
     unipool_request_mark(block);
 }
 
-/* Lists and counts a block that has come off a free list. */
+/* Counts a block that has come off a free list, and adds it to the table. */
 void unipool_request_count_new(unipool_pool_state *pool, unipool_stream_cache *cache,
                                unipool_block *block, const unipool_request *request,
                                bool from_driver);
@@ -66,8 +66,7 @@ void unipool_trace_free(const unipool_block *block, unipool_stream named);
 /* Counts and traces an out-of-memory request, and sets the thread's message. Needs a scope. */
 void unipool_request_fail(unipool_pool_state *pool, const unipool_request *request);
 
-/* With the `poison` option, overwrites the block in the order of the stream, or with NULL before it
- * returns. */
+/* With the `poison` option, overwrites the block in stream order, or at once if `view` is NULL. */
 void unipool_poison(const unipool_memory *memory, const unipool_block *block,
                     const unipool_stream_view *view);
 

@@ -20,7 +20,7 @@ unipool_status unipool_start_and_enter(unipool_pool_state **pool, int ordinal,
 /* Applies the options to a pool, and starts the threads that they need. Needs the pool's scope. */
 unipool_status unipool_apply_options(unipool_pool_state *pool);
 
-/* For a device or UNIPOOL_HOST, which unipool_start_and_enter accepts too. */
+/* As unipool_start, for a device or UNIPOOL_HOST. unipool_start_and_enter accepts both too. */
 unipool_status unipool_start_numbered(unipool_pool_state **pool, int number);
 
 #endif /* UNIPOOL_CORE_API_START_H_ */

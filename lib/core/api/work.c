@@ -1,4 +1,4 @@
-/* Trims, and what adapters tell and ask about the program's work. None of it breaks a capture. */
+/* Trims, waits, and adapters' notices of captures and ending streams. None breaks a capture. */
 #include "lib/core/api/start.h"
 #include "lib/core/cuda/wait.h"
 #include "lib/core/policy/pool.h"
@@ -8,7 +8,7 @@
 unipool_status unipool_adapter_await_device(int ordinal) {
   UNIPOOL_TRY(unipool_device_check(ordinal));
   unipool_wait_result waited;
-  /* The caller goes on to give the memory up. */
+  /* Ignores interruptions, because the caller unmaps memory next. */
   do {
     waited = unipool_wait(unipool_device_bit(ordinal), UINT64_MAX);
   } while (waited.interrupted);

@@ -20,8 +20,7 @@ CUresult unipool_context_anchor(unipool_context *context) {
   return result;
 }
 
-/* Any other error proves nothing, and a context that is wrongly taken for dead is not waited for.
- */
+/* Other errors count as alive, since a context taken for dead is not waited for. */
 bool unipool_context_lives(const unipool_context *context) {
   unsigned long long id = 0;
   CUresult result = allocation_id(context->anchor, &id);

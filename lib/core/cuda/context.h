@@ -1,4 +1,4 @@
-/* Making a context current, and what the core keeps for each whose work may use its memory. */
+/* Makes a context current, and holds the core's state for each context. */
 #ifndef UNIPOOL_CORE_CUDA_CONTEXT_H_
 #define UNIPOOL_CORE_CUDA_CONTEXT_H_
 
@@ -13,12 +13,12 @@ typedef struct unipool_scope {
 CUresult unipool_scope_enter(unipool_scope *scope, CUcontext context);
 void unipool_scope_leave(unipool_scope *scope);
 
-/* marker.c. */
+/* A context's state in marker.c. */
 typedef struct unipool_markers {
   pthread_mutex_t lock;
-  _Atomic uint64_t passed; /* the latest stamp that has */
-  uint64_t latest;         /* that was set */
-  uint64_t unanswered;     /* how many have been set since one passed */
+  _Atomic uint64_t passed; /* the latest stamp that has passed */
+  uint64_t latest;         /* stamp that was set */
+  uint64_t outstanding;    /* markers set since one last passed */
   uint64_t *stamps;        /* by texture number */
   size_t capacity;
 } unipool_markers;

@@ -56,7 +56,7 @@ static CUresult add_stream(_Atomic(CUstream) *place) {
 }
 
 /* Creates what lives and dies with the context. Later on, a new stream can wait for busy ones. */
-static CUresult furnish(unipool_device *device) {
+static CUresult create_streams_and_anchor(unipool_device *device) {
   unipool_scope scope;
   CUresult result = unipool_scope_enter(&scope, device->primary.handle);
   if (result) return result;
@@ -81,7 +81,7 @@ unipool_status unipool_device_start(unipool_device **device, int ordinal) {
   unipool_lock(&start_lock, UNIPOOL_RANK_DEVICE_START);
   if (!is_ready(ordinal)) {
     result = started[ordinal] ? forget_what_was_reset(*device) : describe(*device, ordinal);
-    if (!result) result = furnish(*device);
+    if (!result) result = create_streams_and_anchor(*device);
     if (!result) started[ordinal] = true;
   }
   unipool_unlock(&start_lock, UNIPOOL_RANK_DEVICE_START);

@@ -12,8 +12,8 @@ typedef struct unipool_device {
   int ordinal;
   bool integrated;
   uint64_t total;
-  /* These carry all our calls to the driver's pool, and run no work. On a user's stream the calls
-   * could break a capture. What is freed on the first is free for anyone. */
+  /* These carry our calls to the driver's pool, which could break a capture on a user's stream.
+   * They run no work. Anyone may reuse what is freed on `own_stream`. */
   _Atomic(CUstream) own_stream;
   _Atomic(CUstream) private_streams[UNIPOOL_PRIVATE_STREAMS];
 } unipool_device;

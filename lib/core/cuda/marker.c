@@ -13,8 +13,8 @@ enum { MARKERS_IN_A_POLL = 3 };
 
 _Atomic uint64_t unipool_latest_stamp;
 
-/* These are traits of the driver, so one context shows them for all. */
-static atomic_bool seen_to_hold;
+/* What tests have shown of the driver, and so of every context. */
+static atomic_bool seen_to_wait;
 static atomic_bool seen_to_pass;
 
 uint64_t unipool_stamp_advance(void) {
@@ -51,15 +51,15 @@ static bool has_place_for(unipool_markers *markers, CUtexObject number) {
   return true;
 }
 
-/* Beside a kernel that never ends, markers thin out, so that the program keeps numbers for its own
- * textures. */
+/* Markers are set less often while none passes, so that the program does not run out of texture
+ * numbers. */
 static bool is_too_soon(const unipool_markers *markers) {
-  return markers->unanswered > UNIPOOL_MOST_MARKERS &&
-         unipool_now() < markers->latest + markers->unanswered * UNIPOOL_SHORTEST_SLEEP;
+  return markers->outstanding > UNIPOOL_MOST_MARKERS &&
+         unipool_now() < markers->latest + markers->outstanding * UNIPOOL_SHORTEST_SLEEP;
 }
 
-/* The driver gives a destroyed texture's number out again only once all work that was queued at its
- * destruction has finished. So each new texture tells of an old marker, and becomes a new one. */
+/* The driver reuses a destroyed texture's number only once all work queued at its destruction has
+ * finished. So a reused number shows that its last marker has passed. */
 static CUresult set_marker(unipool_context *context) {
   unipool_markers *markers = &context->markers;
   CUtexObject number = 0;
@@ -67,11 +67,11 @@ static CUresult set_marker(unipool_context *context) {
   CUresult result = make_texture(context, &number);
   if (result) return result;
   markers->latest = unipool_stamp_advance();
-  markers->unanswered++;
+  markers->outstanding++;
   if (has_place_for(markers, number)) {
     if (markers->stamps[number] > markers->passed) {
       markers->passed = markers->stamps[number];
-      markers->unanswered = 0;
+      markers->outstanding = 0;
       seen_to_pass = true;
     }
     markers->stamps[number] = markers->latest;
@@ -80,7 +80,7 @@ static CUresult set_marker(unipool_context *context) {
 }
 
 static CUresult mark(unipool_context *context) {
-  if (!seen_to_hold) return CUDA_SUCCESS;
+  if (!seen_to_wait) return CUDA_SUCCESS;
   unipool_lock(&context->markers.lock, UNIPOOL_RANK_MARKERS);
   CUresult result = set_marker(context);
   unipool_unlock(&context->markers.lock, UNIPOOL_RANK_MARKERS);
@@ -91,15 +91,15 @@ static CUresult poll(unipool_context *context) {
   uint64_t stamp = unipool_stamp();
   uint64_t deadline = unipool_now() + UNIPOOL_POLL;
   CUresult result = CUDA_SUCCESS;
-  for (int count = 0; seen_to_hold && !result && context->markers.passed <= stamp; count++) {
+  for (int count = 0; seen_to_wait && !result && context->markers.passed <= stamp; count++) {
     if (count >= MARKERS_IN_A_POLL && unipool_now() > deadline) break;
     result = mark(context);
   }
   return result;
 }
 
-/* Freeing plain memory waits for its context, and passes over streams that are being captured. */
-static CUresult free_a_token(void) {
+/* Freeing plain memory synchronizes its context, but skips streams that are being captured. */
+static CUresult sync_by_plain_free(void) {
   CUdeviceptr token = 0;
   if (!unipool_cuda.plain_alloc(&token, UNIPOOL_ALIGNMENT)) return unipool_cuda.plain_free(token);
   void *on_host = NULL; /* the device is full */
@@ -109,7 +109,7 @@ static CUresult free_a_token(void) {
 
 static CUresult synchronize(unipool_context *context) {
   uint64_t stamp = unipool_stamp_advance();
-  CUresult result = free_a_token();
+  CUresult result = sync_by_plain_free();
   if (!result) unipool_peak_raise(&context->markers.passed, stamp);
   return result;
 }
@@ -165,28 +165,28 @@ uint64_t unipool_marker_poll(uint64_t devices) {
 }
 
 CUresult unipool_marker_await(uint64_t devices, uint64_t waited, uint64_t *passed) {
-  bool usable = seen_to_hold && (seen_to_pass || waited < UNIPOOL_SECOND);
+  bool usable = seen_to_wait && (seen_to_pass || waited < UNIPOOL_SECOND);
   if (usable && !in_each_context(devices, waited ? mark : poll, passed)) return CUDA_SUCCESS;
   return in_each_context(devices, synchronize, passed);
 }
 
 static atomic_bool holding;
 
-/* It gives up, in case a driver should make a texture wait for it. */
+/* Blocks a stream. It times out, in case a driver makes texture calls wait for it. */
 static void hold(void *unused) {
   (void)unused;
   for (uint64_t start = unipool_now(); holding && unipool_pause(start, start + UNIPOOL_SECOND);) {
   }
 }
 
-static bool pass_texture(const unipool_context *context, CUtexObject *number) {
+static bool cycle_texture(const unipool_context *context, CUtexObject *number) {
   return !make_texture(context, number) && !unipool_cuda.texture_destroy(*number);
 }
 
-static bool numbers_stay_away(const unipool_context *context) {
+static bool numbers_are_not_reused(const unipool_context *context) {
   CUtexObject numbers[3 * MARKERS_IN_A_POLL];
   for (size_t index = 0; index < sizeof numbers / sizeof *numbers; index++) {
-    if (!pass_texture(context, &numbers[index])) return false;
+    if (!cycle_texture(context, &numbers[index])) return false;
     for (size_t earlier = 0; earlier < index; earlier++) {
       if (numbers[earlier] == numbers[index]) return false;
     }
@@ -197,12 +197,12 @@ static bool numbers_stay_away(const unipool_context *context) {
 void unipool_marker_test(const unipool_device *device) {
   CUstream stream = NULL;
   /* The first texture sets things up. */
-  if (seen_to_hold || !pass_texture(&device->primary, &(CUtexObject){0}) ||
+  if (seen_to_wait || !cycle_texture(&device->primary, &(CUtexObject){0}) ||
       unipool_cuda.stream_create(&stream, CU_STREAM_NON_BLOCKING))
     return;
   holding = true;
-  seen_to_hold =
-      !unipool_cuda.host_function(stream, hold, NULL) && numbers_stay_away(&device->primary);
+  seen_to_wait =
+      !unipool_cuda.host_function(stream, hold, NULL) && numbers_are_not_reused(&device->primary);
   holding = false;
   /* Until then the device looks busy. The program's own host functions can come first. */
   for (uint64_t start = unipool_now(); unipool_cuda.stream_query(stream) == CUDA_ERROR_NOT_READY &&

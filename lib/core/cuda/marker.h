@@ -1,7 +1,6 @@
-/* A marker shows that all the work which was queued before it has finished, on any stream. It holds
- * nobody up and breaks no capture, unlike the driver's own ways to wait for a context. See
- * "Markers" in docs/design.md. `devices` has a bit for each, and no function needs a scope unless
- * it says so. */
+/* A marker passes once all work queued before it, on any stream, has finished. Unlike a device
+ * synchronization, it blocks nobody and breaks no capture. See "Markers" in docs/design.md.
+ * `devices` is a bit mask. No function needs a scope unless it says so. */
 #ifndef UNIPOOL_CORE_CUDA_MARKER_H_
 #define UNIPOOL_CORE_CUDA_MARKER_H_
 
@@ -9,22 +8,22 @@
 
 extern __attribute__((visibility("hidden"))) _Atomic uint64_t unipool_latest_stamp;
 
-/* A stamp is a recent time, and every marker that is set after it was read has a greater one. So
- * work that was queued before a stamp was read has finished once a greater stamp has passed. */
+/* A stamp is a time, as of the latest marker or monitor tick. Every later marker has a greater one.
+ * So work queued before a stamp was read has finished once a greater stamp has passed. */
 static inline uint64_t unipool_stamp(void) { return unipool_latest_stamp; }
 uint64_t unipool_stamp_advance(void);
 
-/* Each of these two sets markers, and gives the latest stamp that has passed. A poll takes some
- * microseconds more, and so learns of an idle device that everything has. */
+/* Both set markers, and return the latest stamp that has passed. A poll repeats for some
+ * microseconds, so on an idle device it sees everything pass. */
 uint64_t unipool_marker_set(uint64_t devices);
 uint64_t unipool_marker_poll(uint64_t devices);
 
-/* For a caller that may wait, and has done so for `waited`. Where markers do not work, it blocks
- * until the devices have finished. */
+/* One step of a wait that has lasted `waited`. Where markers do not work, it synchronizes the
+ * devices. */
 CUresult unipool_marker_await(uint64_t devices, uint64_t waited, uint64_t *passed);
 
-/* The driver does not promise markers, so none passes until one has been seen to stay behind a
- * stream that is held up. Needs a scope, and one caller at a time. */
+/* The driver does not promise markers, so they are off until this shows that a blocked stream holds
+ * one back. Needs a scope, and one caller at a time. */
 void unipool_marker_test(const unipool_device *device);
 
 #endif /* UNIPOOL_CORE_CUDA_MARKER_H_ */

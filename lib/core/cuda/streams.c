@@ -29,8 +29,7 @@ static unipool_status find_context(unipool_device *device, unipool_stream stream
   int ordinal = device->ordinal;
   CUresult result = is_default ? unipool_cuda.context_current(&handle)
                                : unipool_cuda.stream_context(stream, &handle);
-  /* The driver does not answer for a stream whose capture is broken. No work can be queued there.
-   */
+  /* The driver refuses this for a stream whose capture is broken, where no work can be queued. */
   if (result == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
     result = unipool_cuda.context_current(&handle);
   if (!result && handle) result = unipool_device_of(handle, &ordinal);

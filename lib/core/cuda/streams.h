@@ -30,10 +30,9 @@ static inline bool unipool_stream_is_legacy(unipool_stream stream) {
 
 uint64_t unipool_stream_thread_key(void);
 
-/* The key, if the stream is not being captured and is not another context's default. Otherwise, or
- * in any doubt, 0. */
-static inline uint64_t unipool_stream_plain_key(const unipool_device *device,
-                                                unipool_stream stream) {
+/* The stream's key, or 0 if it is being captured, is another context's default, or is in doubt. */
+static inline uint64_t unipool_stream_fast_key(const unipool_device *device,
+                                               unipool_stream stream) {
   uint64_t key = (uintptr_t)stream;
   if (unipool_stream_is_default(stream)) {
     CUcontext current;

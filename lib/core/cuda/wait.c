@@ -18,7 +18,7 @@ static _Atomic(unipool_waiter *) waiter;
 
 void unipool_adapter_set_waiter(unipool_waiter *set) { waiter = set; }
 
-static bool look(wait *now) {
+static bool has_ended(wait *now) {
   now->result = unipool_marker_await(now->devices, now->waited, &now->passed);
   if (!now->result && now->passed <= now->stamp) now->result = CUDA_ERROR_NOT_READY;
   return now->result != CUDA_ERROR_NOT_READY;
@@ -35,13 +35,13 @@ static bool step(void *argument) {
         "waiting; UNIPOOL_WAIT sets a limit",
         (int)(UNIPOOL_LONG_WAIT / UNIPOOL_SECOND));
   }
-  return look(now) || !in_time;
+  return has_ended(now) || !in_time;
 }
 
 unipool_wait_result unipool_wait(uint64_t devices, uint64_t deadline) {
   wait now = {devices, unipool_stamp(), unipool_now(), deadline};
   unipool_waiter *run = waiter;
-  bool over = look(&now);
+  bool over = has_ended(&now);
   if (!over && run) return (unipool_wait_result){!run(step, &now), now.result, now.passed};
   while (!over) over = step(&now);
   return (unipool_wait_result){false, now.result, now.passed};

@@ -1,4 +1,4 @@
-/* The one place that waits for the GPU. Only an out-of-memory request and a trim may come here. */
+/* The one place that waits for the GPU: out of memory, in a trim, or to unmap an IPC segment. */
 #ifndef UNIPOOL_CORE_CUDA_WAIT_H_
 #define UNIPOOL_CORE_CUDA_WAIT_H_
 
@@ -8,11 +8,10 @@
 typedef struct unipool_wait_result {
   bool interrupted;
   CUresult result; /* CUDA_ERROR_NOT_READY if the devices are still busy */
-  uint64_t passed; /* the latest stamp that has */
+  uint64_t passed; /* the latest stamp that has passed */
 } unipool_wait_result;
 
-/* Waits for the work that is queued now on the devices, which have a bit each. The caller holds no
- * lock. */
+/* Waits for the work now queued on a bit mask of devices. The caller holds no lock. */
 unipool_wait_result unipool_wait(uint64_t devices, uint64_t deadline);
 
 #endif /* UNIPOOL_CORE_CUDA_WAIT_H_ */

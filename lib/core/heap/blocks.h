@@ -1,26 +1,27 @@
-/* A block's record and its life cycle. */
+/* A block is the memory that serves one request. This is its record and its life cycle. */
 #ifndef UNIPOOL_CORE_HEAP_BLOCKS_H_
 #define UNIPOOL_CORE_HEAP_BLOCKS_H_
 
 #include "lib/core/sources/source.h"
 
-/* A block is always in one of these places, and moves between two of them only by way of one
- * thread's hand. A build with UNIPOOL_DEBUG asserts that.
+/* A block's states, which a build with UNIPOOL_DEBUG asserts.
  *
  *   driver -> IDLE -> LIVE -+-> BINNED -> LIVE or IDLE     small, and used on its own stream only
  *               ^           +-> PENDING -> IDLE            until other streams' events have passed
  *               |           +-> IN_GRAPH -> IDLE           until the graphs that use it have died
  *               +-----------+
  *
- * An idle block lies on a free list, which says who may have it next: see heap.h. */
-typedef enum unipool_place {
-  UNIPOOL_IN_HAND,
+ * A live block is the program's. An idle one is on a free list, which says who may have it next.
+ * Between two states a block is detached, and belongs to one thread. To claim a live block is to
+ * detach it, and to publish it is to make it live. */
+typedef enum unipool_block_state {
+  UNIPOOL_DETACHED,
   UNIPOOL_IDLE,
   UNIPOOL_LIVE,
   UNIPOOL_BINNED,
   UNIPOOL_PENDING,
   UNIPOOL_IN_GRAPH
-} unipool_place;
+} unipool_block_state;
 
 typedef struct unipool_block {
   /* The address and whether it is live share a word, so that one exchange checks both. A record
@@ -31,7 +32,7 @@ typedef struct unipool_block {
   _Atomic size_t requested;
   union {
     struct unipool_stream_cache *cache; /* counts it */
-    uint64_t freed_at;                  /* a stamp, once it is behind events or on a free list */
+    uint64_t freed_at;                  /* a stamp (see marker.h), once pending or idle */
   };
   union {
     struct {
@@ -54,12 +55,12 @@ typedef struct unipool_block {
   uint32_t graphs; /* that hold it; with `freed_under_graphs`, guarded by the captures' lock */
   bool freed_under_graphs;
   bool used_by_graph; /* it was allocated or used in a capture */
-  uint8_t place;
+  uint8_t state;
   _Atomic uint32_t site; /* where it was allocated, and under which tag; 0 if unknown */
 
   /* Guarded by the heap's lock. */
   unipool_segment *segment;
-  struct unipool_block *before; /* its neighbours in the segment */
+  struct unipool_block *before; /* the adjacent blocks in the segment */
   struct unipool_block *after;
   struct unipool_free_list *list; /* NULL unless it is idle */
 } unipool_block;
@@ -67,34 +68,35 @@ typedef struct unipool_block {
 enum { UNIPOOL_TAG_LIVE = 1, UNIPOOL_TAG_CLAIMED = 2, UNIPOOL_TAG_STATE = 3 };
 
 #ifdef UNIPOOL_DEBUG
-static inline void unipool_block_move(unipool_block *block, unipool_place from, unipool_place to) {
-  UNIPOOL_ASSERT(block->place == from);
-  block->place = (uint8_t)to;
+static inline void unipool_block_move(unipool_block *block, unipool_block_state from,
+                                      unipool_block_state to) {
+  UNIPOOL_ASSERT(block->state == from);
+  block->state = (uint8_t)to;
 }
 #else
 #define unipool_block_move(block, from, to) ((void)0)
 #endif
-#define unipool_block_put(block, place) unipool_block_move(block, UNIPOOL_IN_HAND, place)
-#define unipool_block_pick_up(block, place) unipool_block_move(block, place, UNIPOOL_IN_HAND)
+#define unipool_block_attach(block, state) unipool_block_move(block, UNIPOOL_DETACHED, state)
+#define unipool_block_detach(block, state) unipool_block_move(block, state, UNIPOOL_DETACHED)
 
 static inline uintptr_t unipool_block_address(const unipool_block *block) {
   return UNIPOOL_PEEK(block->tag) & ~(uintptr_t)UNIPOOL_TAG_STATE;
 }
 
-/* A block that a thread has claimed is still live. */
+/* A claimed block counts as live. */
 static inline bool unipool_block_is_live(const unipool_block *block) {
   return block->tag & UNIPOOL_TAG_STATE;
 }
 
-/* Hands a block to its user, or back to them after a claim. */
+/* Makes a new or claimed block live. */
 static inline void *unipool_block_publish(unipool_block *block) {
   uintptr_t address = unipool_block_address(block);
-  unipool_block_put(block, UNIPOOL_LIVE);
+  unipool_block_attach(block, UNIPOOL_LIVE);
   atomic_store_explicit(&block->tag, address | UNIPOOL_TAG_LIVE, memory_order_release);
   return (void *)address;
 }
 
-/* Ends a claim with the block freed, and still in hand. */
+/* Ends a claim. The block is freed, and stays detached. */
 static inline void unipool_block_mark_free(unipool_block *block) {
   atomic_store_explicit(&block->tag, unipool_block_address(block), memory_order_release);
 }

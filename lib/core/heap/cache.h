@@ -1,5 +1,5 @@
-/* A stream cache is what a pool keeps for one owner on one stream: the blocks freed there, and its
- * share of the counters. See "Stream caches" in docs/design.md. */
+/* A stream cache holds the blocks that one owner has freed on one stream, and its share of the
+ * counters. See "The algorithm" in docs/design.md. */
 #ifndef UNIPOOL_CORE_HEAP_CACHE_H_
 #define UNIPOOL_CORE_HEAP_CACHE_H_
 
@@ -22,11 +22,10 @@ typedef struct unipool_count {
 /* Fields change under `locked`, except the free list. The atomic ones are also read without it. */
 typedef struct unipool_stream_cache {
   _Alignas(128) atomic_bool locked;
-  bool permanent; /* its stream's handle can never pass to another */
-  bool
-      inheritable; /* its stream ended with no work left, so the next with that handle takes over */
-  bool active;     /* allocated from since a stream cache was last looked for */
-  uint32_t epoch;  /* the free list's */
+  bool permanent;   /* its stream's handle can never pass to another */
+  bool inheritable; /* its stream ended idle; the next with that handle takes over */
+  bool active;      /* allocated from since the last search for one to evict */
+  uint32_t epoch;   /* the free list's */
   uint64_t key;
   uint64_t stream_id; /* 0 if the driver has none */
   uint64_t bin_limit;
@@ -66,17 +65,15 @@ static inline int unipool_bin_of(size_t size, size_t *rounded) {
 
 /* The rest run under the stream cache's lock. */
 
-/* Whether a free that names the stream with this key is on the block's own stream. If the handle
- * has since passed to a new stream, the next allocation finds that out, and deferred frees the
- * stream cache. */
+/* Whether the stream with this key is the block's own. If the handle has passed to a new stream,
+ * the next allocation notices, and turns the cache's blocks into deferred frees. */
 static inline bool unipool_cache_is_on(const unipool_block *block, uint64_t stream_key) {
   const unipool_stream_cache *cache = block->cache;
   return cache->key == unipool_cache_key(stream_key, UNIPOOL_PEEK(block->owner)) &&
          (cache->permanent || cache->stream_id);
 }
 
-/* When sizes vary, borrowing a block up to an eighth larger halves both the misses and the bytes
- * that lie idle. */
+/* When sizes vary, taking a block up to an eighth larger halves both misses and idle bytes. */
 static inline unipool_block *unipool_bin_take(unipool_stream_cache *cache, int bin,
                                               size_t rounded) {
   unipool_block *block = cache->bins[bin];
@@ -87,7 +84,7 @@ static inline unipool_block *unipool_bin_take(unipool_stream_cache *cache, int b
   }
   cache->bins[block->bin] = block->next;
   UNIPOOL_BUMP(cache->binned, -block->size);
-  unipool_block_pick_up(block, UNIPOOL_BINNED);
+  unipool_block_detach(block, UNIPOOL_BINNED);
   return block;
 }
 
@@ -95,7 +92,7 @@ static inline unipool_block *unipool_bin_take(unipool_stream_cache *cache, int b
 static inline bool unipool_bin_put(unipool_stream_cache *cache, unipool_block *block) {
   uint64_t binned = UNIPOOL_PEEK(cache->binned) + block->size;
   if (block->epoch != cache->epoch || binned > cache->bin_limit) return false;
-  unipool_block_put(block, UNIPOOL_BINNED);
+  unipool_block_attach(block, UNIPOOL_BINNED);
   block->next = cache->bins[block->bin];
   cache->bins[block->bin] = block;
   UNIPOOL_POKE(cache->binned, binned);

@@ -34,7 +34,7 @@ void unipool_caches_empty_bins(unipool_stream_caches *caches, unipool_stream_cac
   for (int bin = 0; any && bin < UNIPOOL_BINS; bin++) {
     for (unipool_block *block = bins[bin], *next; block; block = next) {
       next = block->next;
-      unipool_block_pick_up(block, UNIPOOL_BINNED);
+      unipool_block_detach(block, UNIPOOL_BINNED);
       unipool_table_remove(block);
       unipool_heap_put(caches->heap, block);
     }
@@ -85,11 +85,9 @@ static unipool_stream_cache *choose(unipool_stream_caches *caches) {
   }
 }
 
-/* What the stream cache's last stream left there becomes deferred frees, as will its blocks that
- * are still live.
- */
-static void vacate(unipool_stream_caches *caches, unipool_stream_cache *cache) {
-  uint32_t epoch = unipool_heap_disown(caches->heap, &cache->list);
+/* Turns the last stream's blocks into deferred frees: idle ones now, live ones at their free. */
+static void evict(unipool_stream_caches *caches, unipool_stream_cache *cache) {
+  uint32_t epoch = unipool_heap_defer_list(caches->heap, &cache->list);
   unipool_cache_lock(cache);
   cache->key = 0;
   cache->inheritable = false;
@@ -106,7 +104,7 @@ unipool_stream_cache *unipool_caches_bind(unipool_stream_caches *caches, uint64_
   cache = unipool_caches_find(caches, key);
   if (!lock_if_bound(cache, key, stream_id, permanent)) {
     if (!cache) cache = choose(caches);
-    vacate(caches, cache);
+    evict(caches, cache);
     unipool_cache_lock(cache);
     cache->key = key;
     cache->stream_id = stream_id;

@@ -16,8 +16,7 @@ typedef struct unipool_stream_caches {
   unipool_heap *heap;
   pthread_mutex_t binding_lock;
   int next_victim;
-  unipool_stream_cache
-      all[UNIPOOL_CACHES]; /* the first has no stream, and counts the blocks that have none */
+  unipool_stream_cache all[UNIPOOL_CACHES]; /* the first counts blocks with no stream */
 } unipool_stream_caches;
 
 void unipool_caches_init(unipool_stream_caches *caches, unipool_heap *heap);
@@ -34,12 +33,11 @@ static inline unipool_stream_cache *unipool_caches_find(unipool_stream_caches *c
   return unipool_caches_search(caches, key, hint);
 }
 
-/* Gives a stream its stream cache, locked. It takes one from a dead or quiet stream if need be. */
+/* Returns the stream's cache, locked. It may take over a dead or quiet stream's. */
 unipool_stream_cache *unipool_caches_bind(unipool_stream_caches *caches, uint64_t key,
                                           uint64_t stream_id, bool permanent);
 
-/* If the stream's work has `finished`, the next stream with its handle gets the stream cache as it
- * is. */
+/* If the stream's work has `finished`, the next stream with its handle inherits the cache. */
 void unipool_cache_end_stream(unipool_stream_cache *cache, uint64_t key, uint64_t stream_id,
                               bool finished);
 

@@ -8,9 +8,9 @@ uint64_t unipool_counters_live(const unipool_counters *counters, int which) {
   return sum;
 }
 
-/* Keeps the sum of the ceilings within the peak. The other stream caches keep what room they have
- * as far as it goes, and this one gets the rest. */
-static void settle(unipool_counters *counters, unipool_count *own, int which) {
+/* Raises the peak, and keeps the sum of the ceilings within it. The other caches keep their room as
+ * far as it goes, and this one gets the rest. */
+static void update_peak(unipool_counters *counters, unipool_count *own, int which) {
   if (UNIPOOL_PEEK(own->live) <= UNIPOOL_PEEK(own->ceiling)) return;
   uint64_t sum = unipool_counters_live(counters, which);
   uint64_t room = unipool_peak_raise(&counters->peaks[which], sum) - sum;
@@ -31,10 +31,10 @@ static void settle(unipool_counters *counters, unipool_count *own, int which) {
   atomic_store_explicit(&counters->sharing_peak, false, memory_order_release);
 }
 
-void unipool_counters_settle(unipool_counters *counters, unipool_stream_cache *cache,
-                             unipool_owner owner) {
-  settle(counters, &cache->counts[owner], owner);
-  settle(counters, &cache->counts[UNIPOOL_ALL_OWNERS], UNIPOOL_ALL_OWNERS);
+void unipool_counters_update_peaks(unipool_counters *counters, unipool_stream_cache *cache,
+                                   unipool_owner owner) {
+  update_peak(counters, &cache->counts[owner], owner);
+  update_peak(counters, &cache->counts[UNIPOOL_ALL_OWNERS], UNIPOOL_ALL_OWNERS);
 }
 
 void unipool_counters_reset_peaks(unipool_counters *counters) {

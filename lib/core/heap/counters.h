@@ -12,8 +12,7 @@ typedef struct unipool_counters {
   atomic_bool sharing_peak;
 } unipool_counters;
 
-/* Under the stream cache's lock. If it returns true, call unipool_counters_settle after unlocking.
- */
+/* Needs the cache's lock. On true, call unipool_counters_update_peaks after unlocking. */
 static inline bool unipool_count_add(unipool_stream_cache *cache, unipool_owner owner,
                                      uint64_t bytes) {
   unipool_count *own = &cache->counts[owner];
@@ -32,8 +31,8 @@ static inline void unipool_count_remove(const unipool_block *block) {
   UNIPOOL_BUMP(block->cache->counts[UNIPOOL_ALL_OWNERS].live, -bytes);
 }
 
-void unipool_counters_settle(unipool_counters *counters, unipool_stream_cache *cache,
-                             unipool_owner owner);
+void unipool_counters_update_peaks(unipool_counters *counters, unipool_stream_cache *cache,
+                                   unipool_owner owner);
 uint64_t unipool_counters_live(const unipool_counters *counters, int index);
 void unipool_counters_reset_peaks(unipool_counters *counters);
 

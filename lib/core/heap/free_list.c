@@ -1,5 +1,4 @@
-/* Each kind of segment is a treap: a search tree by size and address, kept shallow by hashed
- * priorities. */
+/* Each kind of segment has a treap: a tree by size and address, balanced by hashed priorities. */
 #include "lib/core/heap/free_list.h"
 
 static bool comes_after(const unipool_block *block, size_t size, uintptr_t address) {
@@ -21,7 +20,7 @@ static void count(unipool_free_list *list, const unipool_block *block, uint64_t 
 }
 
 void unipool_list_add(unipool_free_list *list, unipool_block *block) {
-  unipool_block_put(block, UNIPOOL_IDLE);
+  unipool_block_attach(block, UNIPOOL_IDLE);
   unipool_block **at = &list->roots[block->segment->kind];
   while (*at && priority(*at) > priority(block)) at = side_for(*at, block);
   unipool_block **smaller = &block->smaller;
@@ -44,7 +43,7 @@ void unipool_list_add(unipool_free_list *list, unipool_block *block) {
 }
 
 void unipool_list_remove(unipool_block *block) {
-  unipool_block_pick_up(block, UNIPOOL_IDLE);
+  unipool_block_detach(block, UNIPOOL_IDLE);
   unipool_block **at = &block->list->roots[block->segment->kind];
   while (*at != block) at = side_for(*at, block);
   unipool_block *smaller = block->smaller;

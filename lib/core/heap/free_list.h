@@ -1,4 +1,4 @@
-/* A free list: idle blocks that the same takers may have, sorted for best fit. */
+/* A free list: idle blocks that the same requests may take, sorted for best fit. */
 #ifndef UNIPOOL_CORE_HEAP_FREE_LIST_H_
 #define UNIPOOL_CORE_HEAP_FREE_LIST_H_
 
@@ -8,7 +8,7 @@ typedef enum unipool_list_kind {
   UNIPOOL_FOR_ANYONE,   /* no work can touch it: new from the driver, or released */
   UNIPOOL_FOR_A_STREAM, /* work may be queued that only this stream is ordered after */
   UNIPOOL_FOR_A_GRAPH,  /* its graph uses it at every launch */
-  UNIPOOL_FOR_NOBODY,   /* deferred frees, whose last users cannot be named */
+  UNIPOOL_FOR_NOBODY,   /* deferred frees: their users are unknown, so a marker must pass */
   UNIPOOL_LIST_KINDS
 } unipool_list_kind;
 
@@ -25,8 +25,7 @@ typedef struct unipool_free_list {
 void unipool_list_add(unipool_free_list *list, unipool_block *block);
 void unipool_list_remove(unipool_block *block);
 
-/* The smallest block that comes after this size and address, or NULL. Address 0 gives the best fit.
- */
+/* The first block after this size and address, or NULL. Address 0 gives the best fit. */
 unipool_block *unipool_list_after(const unipool_free_list *list, unipool_segment_kind kind,
                                   size_t size, uintptr_t address);
 

@@ -43,8 +43,7 @@ static unipool_block *new_record(unipool_heap *heap, unipool_segment *segment, u
   return record;
 }
 
-/* `sign` is 1 for a block that has come to its free list, and UINT64_MAX for one that is leaving.
- */
+/* `sign` is 1 when the block joins its free list, and UINT64_MAX when it leaves. */
 static inline void count_idle(unipool_heap *heap, const unipool_block *block, uint64_t sign) {
   UNIPOOL_BUMP(heap->idle[block->list->kind], sign * block->size);
   if (block->list->kind == UNIPOOL_FOR_A_GRAPH) return;
@@ -89,7 +88,7 @@ static unipool_block *put_on_list(unipool_heap *heap, unipool_free_list *list,
   return block;
 }
 
-/* Takes the start of an idle block in hand, and leaves the rest where it was. */
+/* Detaches the first `size` bytes of an idle block, and leaves the rest on its list. */
 static unipool_block *carve(unipool_heap *heap, unipool_block *block, size_t size) {
   unipool_free_list *list = block->list;
   take_off_list(heap, block);
@@ -126,7 +125,7 @@ void unipool_heap_add_list(unipool_heap *heap, unipool_free_list *list) {
   unlock(heap);
 }
 
-uint32_t unipool_heap_disown(unipool_heap *heap, unipool_free_list *list) {
+uint32_t unipool_heap_defer_list(unipool_heap *heap, unipool_free_list *list) {
   lock(heap);
   for (int kind = 0; kind < UNIPOOL_SEGMENT_KINDS; kind++) {
     while (list->roots[kind]) {
@@ -184,12 +183,12 @@ static unipool_block *take_from(unipool_heap *heap, unipool_block *block,
   block->home = lookup->home;
   block->epoch = lookup->epoch;
   block->used_by_graph = own && own->kind == UNIPOOL_FOR_A_GRAPH;
-  /* On its own free list, a block from the other sort of segment would go to the other sort of
-   * request.
-   */
-  bool strays = (block->segment->kind == UNIPOOL_SMALL) != (lookup->size <= UNIPOOL_LARGEST_SMALL);
+  /* Back on its list, a large block in a small segment would serve small requests, and vice
+   * versa. */
+  bool wrong_class =
+      (block->segment->kind == UNIPOOL_SMALL) != (lookup->size <= UNIPOOL_LARGEST_SMALL);
   block->needs_marker =
-      !own || block->used_by_graph || block->segment->kind == UNIPOOL_SINGLE || strays;
+      !own || block->used_by_graph || block->segment->kind == UNIPOOL_SINGLE || wrong_class;
   return block;
 }
 
@@ -250,7 +249,7 @@ void unipool_heap_put_stamped(unipool_heap *heap, unipool_block *block) {
   bool returns = home && home->epoch == block->epoch &&
                  (!block->needs_marker || home->kind == UNIPOOL_FOR_A_GRAPH);
   block = put_on_list(heap, returns ? home : &heap->deferred, block);
-  /* A stream takes the open space beside its block too, or the two could never merge. */
+  /* The stream also takes adjacent released space, or the two could never merge. */
   if (block->list->kind == UNIPOOL_FOR_A_STREAM && block->segment->kind != UNIPOOL_SMALL) {
     if (LIES_ON(block->after, &heap->released)) move(heap, block->after, home);
     if (LIES_ON(block->before, &heap->released)) move(heap, block->before, home);

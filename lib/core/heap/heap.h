@@ -26,7 +26,7 @@ typedef struct unipool_lookup {
   unipool_free_list *home;
   uint32_t epoch;
   const unipool_source *source; /* if set, the block gets a segment of its own from there */
-  bool dispensable;             /* its caller can do without, so it is not worth a recovery */
+  bool optional;                /* on failure, skip recovery */
 } unipool_lookup;
 
 static inline bool unipool_lookup_is_on_a_stream(const unipool_lookup *lookup) {
@@ -40,13 +40,13 @@ static inline unipool_segment_kind unipool_segment_kind_for(size_t size) {
                                           : UNIPOOL_GROUP;
 }
 
-/* Such a segment does not go back to the driver merely because it is empty. */
+/* Such a segment stays out of the driver's pool even when it is empty. */
 static inline bool unipool_segment_is_kept(const unipool_segment *segment) {
   return UNIPOOL_PEEK(segment->exported) || UNIPOOL_PEEK(segment->in_a_capture);
 }
 
 /* What the free of a live block would make releasable. It takes no lock. */
-static inline uint64_t unipool_heap_released_by(const unipool_block *block) {
+static inline uint64_t unipool_heap_releasable_by(const unipool_block *block) {
   const unipool_segment *segment = block->segment;
   bool is_last = UNIPOOL_PEEK(segment->vacant) + block->size == segment->size;
   return is_last && !unipool_segment_is_kept(segment) ? segment->size : 0;
@@ -57,9 +57,8 @@ void unipool_heap_init(unipool_heap *heap, int device);
 /* Makes a stream's free list known, once. */
 void unipool_heap_add_list(unipool_heap *heap, unipool_free_list *list);
 
-/* Makes deferred frees of all on the free list, and of the blocks that would have returned to it.
- * Returns its new epoch. */
-uint32_t unipool_heap_disown(unipool_heap *heap, unipool_free_list *list);
+/* Turns the list's blocks into deferred frees, live ones at their free. Returns its new epoch. */
+uint32_t unipool_heap_defer_list(unipool_heap *heap, unipool_free_list *list);
 
 typedef enum unipool_reach {
   UNIPOOL_OWN_LIST,
@@ -67,7 +66,7 @@ typedef enum unipool_reach {
   UNIPOOL_ANY_KIND /* a last resort, since it lets a small block strand a large segment */
 } unipool_reach;
 
-/* The best fit, in hand and not yet in the table, or NULL. */
+/* The best fit, detached and not yet in the table, or NULL. */
 unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_lookup *lookup,
                                  unipool_reach reach);
 
@@ -80,14 +79,14 @@ bool unipool_heap_is_outgrown(unipool_heap *heap, const unipool_lookup *lookup);
 unipool_block *unipool_heap_grow(unipool_heap *heap, const unipool_segment *described,
                                  const unipool_lookup *lookup, bool confined);
 
-/* Free lists a freed block: at its home, or among the deferred frees if it needs a marker or its
- * home has passed to another. A graph's block always stays with a graph that lives. */
+/* Puts a freed block on its home list, or on the deferred list if it needs a marker or its home has
+ * a new epoch. A graph's block stays with the graph while that lives. */
 void unipool_heap_put(unipool_heap *heap, unipool_block *block);
 
 /* The same for one that was stamped at its free. */
 void unipool_heap_put_stamped(unipool_heap *heap, unipool_block *block);
 
-/* These keep segments that are in use from going back to the driver. So the heap splits them. */
+/* These mark segments as kept, and let the heap split them. */
 void unipool_heap_note_capture(unipool_heap *heap);
 void unipool_heap_note_export(unipool_heap *heap, unipool_segment *segment);
 
@@ -102,14 +101,14 @@ typedef enum unipool_release_depth {
   UNIPOOL_GRAPH_INPUTS
 } unipool_release_depth;
 
-/* Opens to anyone what was freed at stamps under `before`, which must have passed. The free list
- * `spared` keeps its blocks. */
+/* Releases what was freed at stamps under `before`, which must have passed, except from
+ * `spared`. */
 void unipool_heap_release(unipool_heap *heap, uint64_t before, unipool_release_depth depth,
                           const unipool_free_list *spared);
 
-/* Takes the empty segments with stamps under `before` in hand, each as one block, and gives them as
- * a list with the free list's epoch. Once the driver has one back, the caller forgets it, and
- * otherwise restores it. */
+/* Detaches the empty segments with stamps under `before`, each as one block, and returns them
+ * chained, with the list's epoch. The caller forgets each that the driver frees, and restores the
+ * rest. */
 unipool_block *unipool_heap_take_segments(unipool_heap *heap, unipool_free_list *list,
                                           bool (*wanted)(const unipool_segment *), uint64_t before,
                                           uint32_t *epoch);

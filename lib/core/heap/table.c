@@ -21,7 +21,7 @@ static table first_table = {NULL, FIRST_BITS, first_buckets};
 static _Atomic(table *) current = &first_table;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static size_t listed;
+static size_t entries;
 
 static link *bucket(const table *in, uintptr_t address) {
   return &in->buckets[unipool_hash(address >> 8, in->bits)];
@@ -44,7 +44,7 @@ static inline unipool_block *search(uintptr_t address, bool on_host, size_t step
   return NULL;
 }
 
-/* A writer can lead an unlocked search astray, so only a search under the lock proves absence. */
+/* An unlocked search can miss during a write, so only a locked one proves absence. */
 static unipool_block *search_locked(uintptr_t address, bool on_host) {
   unipool_lock(&lock, UNIPOOL_RANK_TABLE);
   unipool_block *block = search(address, on_host, SIZE_MAX);
@@ -55,7 +55,7 @@ static unipool_block *search_locked(uintptr_t address, bool on_host) {
 static inline uintptr_t try_claim(unipool_block *block, uintptr_t address) {
   uintptr_t tag = address | UNIPOOL_TAG_LIVE;
   if (atomic_compare_exchange_strong(&block->tag, &tag, address | UNIPOOL_TAG_CLAIMED)) {
-    unipool_block_pick_up(block, UNIPOOL_LIVE);
+    unipool_block_detach(block, UNIPOOL_LIVE);
   }
   return tag ^ address;
 }
@@ -77,12 +77,12 @@ unipool_block *unipool_table_claim(const void *ptr) { return claim(ptr, false); 
 
 unipool_block *unipool_table_claim_on_host(const void *ptr) { return claim(ptr, true); }
 
-bool unipool_table_had(const void *ptr) {
+bool unipool_table_contains(const void *ptr) {
   return search((uintptr_t)ptr, true, SIZE_MAX) || search((uintptr_t)ptr, false, SIZE_MAX);
 }
 
-void unipool_table_hold_still(void) { unipool_lock(&lock, UNIPOOL_RANK_TABLE); }
-void unipool_table_let_go(void) { unipool_unlock(&lock, UNIPOOL_RANK_TABLE); }
+void unipool_table_lock(void) { unipool_lock(&lock, UNIPOOL_RANK_TABLE); }
+void unipool_table_unlock(void) { unipool_unlock(&lock, UNIPOOL_RANK_TABLE); }
 
 unipool_status unipool_table_refuse(const void *ptr, const char *action) {
   const char *why = "it was not allocated by unipool, or was freed already";
@@ -119,7 +119,7 @@ static void grow(table *old) {
 void unipool_table_add(unipool_block *block) {
   unipool_lock(&lock, UNIPOOL_RANK_TABLE);
   table *now = current;
-  if (++listed > (size_t)1 << (now->bits - 1)) grow(now);
+  if (++entries > (size_t)1 << (now->bits - 1)) grow(now);
   insert(current, block);
   unipool_unlock(&lock, UNIPOOL_RANK_TABLE);
 }
@@ -129,6 +129,6 @@ void unipool_table_remove(unipool_block *block) {
   link *at = bucket(current, unipool_block_address(block));
   while (follow(at) != block) at = &follow(at)->same_bucket;
   set(at, follow(&block->same_bucket));
-  listed--;
+  entries--;
   unipool_unlock(&lock, UNIPOOL_RANK_TABLE);
 }

@@ -4,14 +4,14 @@
 
 #include "lib/core/heap/blocks.h"
 
-/* Takes the live block at `ptr` in hand, or gives NULL if there is none. */
+/* Detaches the live block at `ptr`, or returns NULL. It waits for another thread's claim to end. */
 unipool_block *unipool_table_claim(const void *ptr);
 unipool_block *unipool_table_claim_on_host(const void *ptr);
 
-/* For a forked child, whose parent has held the table still across the fork. */
-bool unipool_table_had(const void *ptr);
-void unipool_table_hold_still(void);
-void unipool_table_let_go(void);
+/* For a forked child, whose parent locked the table across the fork. */
+bool unipool_table_contains(const void *ptr);
+void unipool_table_lock(void);
+void unipool_table_unlock(void);
 
 /* The status and message for a pointer that could not be claimed. */
 unipool_status unipool_table_refuse(const void *ptr, const char *action);

@@ -7,7 +7,7 @@ typedef struct range {
   uintptr_t end;
 } range;
 
-/* Returns whether the segment could go back to the driver. */
+/* Returns whether the segment could be freed to the driver. */
 static bool measure(const unipool_segment *segment, unipool_vacancy *found) {
   uint64_t gap = 0;
   if (segment->kind == UNIPOOL_SINGLE) return false;

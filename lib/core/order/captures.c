@@ -181,7 +181,7 @@ static bool event_exists(const capture *of) {
   return of->inside && unipool_context_unchanged(of->context, of->context_id);
 }
 
-/* Timing is the one question about a captured event that does not break the capture. */
+/* cuEventElapsedTime is the one query of a captured event that does not break the capture. */
 static bool is_open(const capture *each) {
   float elapsed;
   unipool_scope scope;
@@ -221,10 +221,10 @@ uint64_t unipool_captures_open_on(unipool_captures *captures, unipool_stream str
   return id;
 }
 
-void unipool_captures_release(unipool_captures *captures, unipool_block *block) {
+void unipool_captures_free_block(unipool_captures *captures, unipool_block *block) {
   lock(captures);
   if (block->graphs) {
-    unipool_block_put(block, UNIPOOL_IN_GRAPH);
+    unipool_block_attach(block, UNIPOOL_IN_GRAPH);
     block->freed_under_graphs = true;
     captures->held += block->size;
   } else {
@@ -233,20 +233,20 @@ void unipool_captures_release(unipool_captures *captures, unipool_block *block) 
   unlock(captures);
 }
 
-static void dissolve(unipool_captures *captures, capture *dead) {
+static void free_graph_memory(unipool_captures *captures, capture *dead) {
   for (tie *each = dead->ties, *next; each; each = next) {
     unipool_block *block = each->block;
     next = each->next;
     free(each);
     if (--block->graphs || !block->freed_under_graphs) continue;
-    unipool_block_pick_up(block, UNIPOOL_IN_GRAPH);
+    unipool_block_detach(block, UNIPOOL_IN_GRAPH);
     block->freed_under_graphs = false;
     captures->held -= block->size;
     unipool_heap_put(captures->heap, block);
   }
   for (graph_list *each = dead->lists, *next; each; each = next) {
     next = each->next;
-    each->epoch = unipool_heap_disown(captures->heap, &each->list);
+    each->epoch = unipool_heap_defer_list(captures->heap, &each->list);
     each->next = captures->spare_lists;
     captures->spare_lists = each;
   }
@@ -262,7 +262,7 @@ void unipool_captures_collect(unipool_captures *captures) {
     bool dead = each->dead;
     if (dead && !each->askers) {
       *at = each->next;
-      dissolve(captures, each);
+      free_graph_memory(captures, each);
       each->next = gone;
       gone = each;
     } else {

@@ -22,8 +22,7 @@ void unipool_captures_init(unipool_captures *captures, unipool_heap *heap);
 unipool_status unipool_captures_follow(unipool_captures *captures, const unipool_stream_view *view,
                                        uint64_t *id);
 
-/* Gives `lookup` the capture's free list for a stream cache's key, from which only that capture
- * allocates. */
+/* Points `lookup` at the capture's own free list for a stream cache's key. */
 unipool_status unipool_captures_list(unipool_captures *captures, uint64_t id,
                                      const unipool_stream_view *view, uint64_t key,
                                      unipool_lookup *lookup);
@@ -32,7 +31,7 @@ unipool_status unipool_captures_list(unipool_captures *captures, uint64_t id,
 bool unipool_captures_allocated(unipool_captures *captures, uint64_t id, const unipool_block *block,
                                 uint64_t key);
 
-/* Ties a block in hand to the capture's graph. */
+/* Keeps a detached block from reuse until the capture's graph is destroyed. */
 unipool_status unipool_captures_tie(unipool_captures *captures, uint64_t id, unipool_block *block);
 
 /* If a capture allocated the block, keeps that capture from having it again. */
@@ -42,10 +41,10 @@ unipool_status unipool_captures_withhold(unipool_captures *captures, unipool_blo
  * default stream's handle does not say which is meant, so that goes by the stream cache's `key`. */
 uint64_t unipool_captures_open_on(unipool_captures *captures, unipool_stream stream, uint64_t key);
 
-/* Takes a freed block, and free lists it once no graph is tied to it. */
-void unipool_captures_release(unipool_captures *captures, unipool_block *block);
+/* Puts a freed block on a free list, once no graph is tied to it. */
+void unipool_captures_free_block(unipool_captures *captures, unipool_block *block);
 
-/* Makes deferred frees of the blocks that only destroyed graphs held. Needs a scope. */
+/* Turns the blocks that only destroyed graphs held into deferred frees. Needs a scope. */
 void unipool_captures_collect(unipool_captures *captures);
 
 #endif /* UNIPOOL_CORE_ORDER_CAPTURES_H_ */

@@ -28,9 +28,9 @@ static bool sanitizer_is_attached(void) {
   return attached;
 }
 
-/* With the cache off the driver sees each free, behind a marker. compute-sanitizer knows no such
- * thing, and calls the free a race unless events are waited for. Nobody else gets these events,
- * since one on the legacy stream holds up the blocking streams. */
+/* With the cache off the driver sees each free, after a marker. compute-sanitizer does not know
+ * markers, and reports a race unless we wait for events. Only it gets these events, since one on
+ * the legacy stream holds up the blocking streams. */
 static bool is_sanitized(const unipool_block *block) {
   return block->segment->kind == UNIPOOL_SINGLE && block->segment->source == &unipool_pool_source &&
          !block->used_by_graph && sanitizer_is_attached();
@@ -41,7 +41,7 @@ static void note_for_sanitizer(unipool_block *block, const unipool_stream_view *
   if (view->capturing || view->context->serial) return;
   if (usable_at_free && !has_its_handle(block, view)) {
     unipool_pending_note_stream(block, view);
-  } else if (!unipool_pending_mark_now(block, view)) {
+  } else if (!unipool_pending_record_now(block, view)) {
     unipool_pending_forget_streams(block);
   }
 }
@@ -62,8 +62,8 @@ unipool_status unipool_order_note_use(unipool_order *order, unipool_block *block
     return unipool_captures_withhold(&order->captures, block);
   if (is_sanitized(block)) note_for_sanitizer(block, view, usable_at_free);
   if (block->needs_marker || is_own_stream(block, view)) return UNIPOOL_OK;
-  /* Any context but a primary one may be destroyed, and our event with it. So may what could be the
-   * block's own stream, since a framework's allocator ignores a record of that. */
+  /* A context that is not primary may be destroyed, with our event. So may the block's own stream,
+   * since native allocators ignore a record of that. */
   block->needs_marker = !usable_at_free || view->context->serial || has_its_handle(block, view) ||
                         !unipool_pending_note_stream(block, view);
   return UNIPOOL_OK;
@@ -116,7 +116,7 @@ void unipool_order_note_drop(unipool_order *order, unipool_device *device, unipo
 unipool_ordering unipool_order_decide(unipool_block *block) {
   if (!block->needs_marker && !block->other_streams) return UNIPOOL_AFTER_SAME_STREAM;
   if (block->other_streams && (!block->needs_marker || is_sanitized(block)) &&
-      unipool_pending_mark_streams(block))
+      unipool_pending_record_events(block))
     return UNIPOOL_AFTER_OTHER_STREAMS;
   block->needs_marker = true;
   unipool_pending_forget_streams(block);

@@ -1,5 +1,4 @@
-/* Works out what must come before a freed block's reuse. Every block here is in the caller's hand.
- */
+/* Decides what must finish before a freed block is reused. Every block here is detached. */
 #ifndef UNIPOOL_CORE_ORDER_ORDER_H_
 #define UNIPOOL_CORE_ORDER_ORDER_H_
 
@@ -32,7 +31,7 @@ unipool_status unipool_order_note_use(unipool_order *order, unipool_block *block
 void unipool_order_note_drop(unipool_order *order, unipool_device *device, unipool_block *block,
                              unipool_stream current, unipool_lifetime lifetime);
 
-/* At the free. It records the events that it names, and falls back on a marker if it cannot. */
+/* Call it at the free. It records any events needed, or falls back on a marker. */
 unipool_ordering unipool_order_decide(unipool_block *block);
 
 #endif /* UNIPOOL_CORE_ORDER_ORDER_H_ */

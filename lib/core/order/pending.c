@@ -70,18 +70,19 @@ static bool is_usable(unipool_stream stream) {
 
 /* It asks again afterwards: if another thread has just begun a capture there, the event is part of
  * it, and a query would break it. */
-static bool mark(unipool_other_stream *other) {
+static bool record_event(unipool_other_stream *other) {
   unipool_scope scope;
   if (!still_exists(other) || unipool_scope_enter(&scope, other->context->handle)) return false;
-  bool marked = is_usable(other->stream) && !obtain_event(other) &&
-                !unipool_cuda.event_record(other->event, other->stream) && is_usable(other->stream);
+  bool recorded = is_usable(other->stream) && !obtain_event(other) &&
+                  !unipool_cuda.event_record(other->event, other->stream) &&
+                  is_usable(other->stream);
   unipool_scope_leave(&scope);
-  return marked;
+  return recorded;
 }
 
-bool unipool_pending_mark_streams(unipool_block *block) {
+bool unipool_pending_record_events(unipool_block *block) {
   unipool_other_stream *other = block->other_streams;
-  while (other && (other->event || mark(other))) other = other->next;
+  while (other && (other->event || record_event(other))) other = other->next;
   return !other;
 }
 
@@ -90,7 +91,7 @@ void unipool_pending_forget_streams(unipool_block *block) {
 }
 
 void unipool_pending_add(unipool_pending *pending, unipool_block *block) {
-  unipool_block_put(block, UNIPOOL_PENDING);
+  unipool_block_attach(block, UNIPOOL_PENDING);
   block->freed_at = unipool_stamp();
   pending->bytes += block->size;
   block->next = pending->newest;
@@ -98,7 +99,7 @@ void unipool_pending_add(unipool_pending *pending, unipool_block *block) {
   }
 }
 
-/* A stream that has not passed one event has not passed its later ones, so they need no query. */
+/* Streams with an event that has not passed. Their later events need no query. */
 typedef struct busy_streams {
   bool per_thread_too;
   int count;
@@ -135,7 +136,7 @@ static bool drop_if_passed(unipool_block *block, unipool_other_stream **at, busy
 }
 
 /* A buffer that is used again and again must not gather events. They are kept oldest first. */
-bool unipool_pending_mark_now(unipool_block *block, const unipool_stream_view *view) {
+bool unipool_pending_record_now(unipool_block *block, const unipool_stream_view *view) {
   unipool_scope scope;
   if (unipool_scope_enter(&scope, view->context->handle)) return false;
   busy_streams busy = {.per_thread_too = true};
@@ -144,7 +145,7 @@ bool unipool_pending_mark_now(unipool_block *block, const unipool_stream_view *v
     if (!(*at)->event || !drop_if_passed(block, at, &busy)) at = &(*at)->next;
   }
   unipool_scope_leave(&scope);
-  return add_stream(at, view) && mark(*at);
+  return add_stream(at, view) && record_event(*at);
 }
 
 static unipool_block *reversed(unipool_block *list) {
@@ -171,7 +172,7 @@ void unipool_pending_collect(unipool_pending *pending, unipool_heap *heap) {
     }
     *at = block->next;
     size_t size = block->size;
-    unipool_block_pick_up(block, UNIPOOL_PENDING);
+    unipool_block_detach(block, UNIPOOL_PENDING);
     unipool_heap_put_stamped(heap, block);
     pending->bytes -= size;
   }

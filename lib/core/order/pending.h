@@ -24,16 +24,16 @@ typedef struct unipool_pending {
 bool unipool_pending_note_stream(unipool_block *block, const unipool_stream_view *view);
 
 /* Records an event on each of the block's other streams. False if one of them cannot have one. */
-bool unipool_pending_mark_streams(unipool_block *block);
+bool unipool_pending_record_events(unipool_block *block);
 
-/* Covers only the work queued so far, and so needs nothing more of the stream. */
-bool unipool_pending_mark_now(unipool_block *block, const unipool_stream_view *view);
+/* Records an event now. It covers only the work queued so far, but the stream may then die. */
+bool unipool_pending_record_now(unipool_block *block, const unipool_stream_view *view);
 
 void unipool_pending_forget_streams(unipool_block *block);
 
 void unipool_pending_add(unipool_pending *pending, unipool_block *block);
 
-/* Free lists each block whose events have passed. Needs a scope, and one caller at a time. */
+/* Moves blocks whose events have passed to free lists. Needs a scope, and one caller at a time. */
 void unipool_pending_collect(unipool_pending *pending, unipool_heap *heap);
 
 #endif /* UNIPOOL_CORE_ORDER_PENDING_H_ */

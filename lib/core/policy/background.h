@@ -8,11 +8,12 @@
 /* The driver has started. `name` has at most 15 characters. */
 bool unipool_background_start(const char *name, void *(*run)(void *), void *argument);
 
-/* Around a spell of work, which exit waits for. False, with nothing to end, once it has begun. */
+/* Call these around work that exit must wait for. False, with no end needed, once exit has
+ * begun. */
 bool unipool_background_begin(void);
 void unipool_background_end(void);
 
-/* Enters the pool's scope, within such a spell, unless its device has been reset. */
+/* Enters the pool's scope, between those two calls, unless its device has been reset. */
 bool unipool_background_enter(const unipool_pool_state *pool, unipool_scope *scope);
 
 #endif /* UNIPOOL_CORE_POLICY_BACKGROUND_H_ */

@@ -52,8 +52,7 @@ unipool_status unipool_remove_on_shortage(unipool_shortage_callback *callback, v
   return UNIPOOL_OK;
 }
 
-/* Goes by serial numbers, since a callback may change the list. Those it adds wait for next time.
- */
+/* Uses serial numbers, since a callback may change the list. New entries run next time. */
 static bool advance(entry *current, uint64_t *newest) {
   lock_list();
   if (!current->serial) *newest = serials;

@@ -1,4 +1,4 @@
-/* The program's own callbacks, which may give memory up before a request fails. */
+/* The program's out-of-memory callbacks, which may free memory before a request fails. */
 #ifndef UNIPOOL_CORE_POLICY_CALLBACKS_H_
 #define UNIPOOL_CORE_POLICY_CALLBACKS_H_
 

@@ -5,16 +5,16 @@
 
 #include "lib/core/policy/growth.h"
 
-/* One request's dealings with the neighbours, which have one bounded wait. It starts as zeros. */
+/* The state of one request to the neighbours, which share one bounded wait. It starts as zeros. */
 typedef struct unipool_neighbour_request {
-  uint64_t timeout;
+  uint64_t reply_by;
   uint64_t deadline;
   bool helped;
   bool over;
   bool gave_up_on_turn;
 } unipool_neighbour_request;
 
-/* Tries again for whatever was short. UNIPOOL_OUT_OF_MEMORY asks for more to be reclaimed. */
+/* Retries the failed allocation. UNIPOOL_OUT_OF_MEMORY asks for more to be reclaimed. */
 typedef unipool_status unipool_retry(unipool_pool_state *pool, unipool_effort effort,
                                      void *argument);
 

@@ -11,16 +11,16 @@ static size_t shared_segment_size(const unipool_pool_state *pool, size_t size) {
   return size <= UNIPOOL_LARGEST_SMALL ? UNIPOOL_GRANULE : unipool_round_up(UNIPOOL_GRANULE, size);
 }
 
-/* A block under a granule that outlives larger ones on either side would keep up to two granules.
- * So where it would open a new one, it gets neighbours of its own size. */
-static bool needs_neighbours(const unipool_pool_state *pool, size_t size) {
+/* A lone block under a granule could keep two granules reserved. So where the pool would grow, it
+ * gets a segment with room for more of its size. */
+static bool shares_a_segment(const unipool_pool_state *pool, size_t size) {
   if (size <= UNIPOOL_LARGEST_MEDIUM) return true;
   if (size >= UNIPOOL_GRANULE || pool->memory.on_the_host || !pool->memory.pool) return false;
   unipool_totals totals = unipool_memory_totals(&pool->memory);
   return totals.reserved - totals.used < 2 * UNIPOOL_GRANULE;
 }
 
-/* The driver can place a block's successors only if it gets the block back in time for them. */
+/* The driver can place large blocks only if each is freed to it before the next request. */
 static bool driver_places(const unipool_pool_state *pool, const unipool_lookup *lookup) {
   return pool->memory.pool &&
          (!lookup->home || lookup->home->kind == UNIPOOL_FOR_ANYONE ||
@@ -37,16 +37,16 @@ static unipool_segment exact_segment(const unipool_pool_state *pool, const unipo
   return segment;
 }
 
-static unipool_segment ample_segment(unipool_pool_state *pool, const unipool_lookup *lookup) {
+static unipool_segment preferred_segment(unipool_pool_state *pool, const unipool_lookup *lookup) {
   unipool_segment segment = exact_segment(pool, lookup);
   if (segment.kind == UNIPOOL_SINGLE) return segment;
-  if (needs_neighbours(pool, lookup->size)) {
+  if (shares_a_segment(pool, lookup->size)) {
     segment.size = shared_segment_size(pool, lookup->size);
     segment.kind = unipool_segment_kind_for(lookup->size);
   } else if (pool->memory.on_the_host && !pool->settings.limit &&
              unipool_heap_is_outgrown(&pool->heap, lookup)) {
-    /* Rising sizes would each leave a pinned segment behind, which cannot go back yet. */
-    segment.size = (size_t)1 << unipool_doublings(lookup->size);
+    /* Rising sizes would each leave behind a pinned segment that cannot be freed yet. */
+    segment.size = (size_t)1 << unipool_ceil_log2(lookup->size);
     segment.kind = UNIPOOL_SPLIT;
   }
   return segment;
@@ -56,20 +56,19 @@ static bool limit_allows(const unipool_pool_state *pool, uint64_t used, size_t s
                          unipool_effort effort) {
   uint64_t limit = pool->settings.limit;
   if (!limit || used + size <= limit) return true;
-  /* Gaps in our segments are not the program's doing, so a little of them is forgiven. */
-  uint64_t forgiven = unipool_min(unipool_pool_idle(pool), limit / UNIPOOL_LIMIT_SLACK_PART);
-  return effort == UNIPOOL_LAST_TRY && used + size <= limit + forgiven;
+  /* Gaps in our segments are not the program's fault, so a last try discounts some. */
+  uint64_t slack = unipool_min(unipool_pool_idle(pool), limit / UNIPOOL_LIMIT_SLACK_PART);
+  return effort == UNIPOOL_LAST_TRY && used + size <= limit + slack;
 }
 
-/* The limit as the driver's steps allow it to be kept. */
+/* The limit, with room for the driver's rounding to granules. */
 static uint64_t most_reserved(const unipool_pool_state *pool) {
   uint64_t limit = pool->settings.limit;
   return limit ? unipool_round_up(limit, UNIPOOL_GRANULE) + UNIPOOL_GRANULE : UINT64_MAX;
 }
 
-/* Other pools' idle memory is in no figure of ours. A plain request draws on it, or fails at once.
- */
-static bool driver_finds(uint64_t bytes) {
+/* We cannot see other pools' idle memory. A plain allocation uses it, or fails at once. */
+static bool plain_memory_fits(uint64_t bytes) {
   CUdeviceptr address = 0;
   return !unipool_cuda.plain_alloc(&address, bytes) && !unipool_cuda.plain_free(address);
 }
@@ -85,21 +84,21 @@ static bool has_room(const unipool_pool_state *pool, unipool_totals totals, size
   if (effort != UNIPOOL_LAST_TRY && totals.reserved + growth > most_reserved(pool)) return false;
   if (memory->managed || growth <= unipool_memory_room(memory)) return true;
   return effort == UNIPOOL_LAST_TRY &&
-         (!memory->pool || memory->on_the_host || driver_finds(growth));
+         (!memory->pool || memory->on_the_host || plain_memory_fits(growth));
 }
 
 static void undo(unipool_pool_state *pool, unipool_confined *own, const unipool_segment *segment) {
   if (own) {
     unipool_confined_undo(&pool->memory, own, segment);
   } else if (!unipool_memory_free(&pool->memory, segment, pool->device->own_stream)) {
-    unipool_memory_settle(&pool->memory);
+    unipool_memory_sync_own_stream(&pool->memory);
   }
 }
 
 static CUresult take(unipool_pool_state *pool, unipool_segment *segment, unipool_confined *own,
                      unipool_effort effort) {
   unipool_memory *memory = &pool->memory;
-  /* A loop's usual request is for memory that it has just freed, and needs no figures. */
+  /* A loop usually asks for memory that it has just freed, which needs no check for room. */
   if (pool->settings.limit || !own || own->unfinished < segment->size) {
     unipool_totals totals = unipool_memory_totals(memory);
     if (!limit_allows(pool, totals.used, segment->size, effort) ||
@@ -127,7 +126,7 @@ static unipool_status grow(unipool_pool_state *pool, const unipool_lookup *looku
                            unipool_effort effort, unipool_block **block) {
   unipool_free_segments(pool, UNIPOOL_WITHOUT_WAITING);
   unipool_confined *own = unipool_confined_for(&pool->memory, lookup);
-  unipool_segment segment = ample_segment(pool, lookup);
+  unipool_segment segment = preferred_segment(pool, lookup);
   CUresult result = take(pool, &segment, own, UNIPOOL_IF_ROOM);
   bool smaller_will_do = lookup->size > UNIPOOL_LARGEST_MEDIUM && segment.size > lookup->size;
   if (result == CUDA_ERROR_OUT_OF_MEMORY && (smaller_will_do || effort == UNIPOOL_LAST_TRY)) {
@@ -160,7 +159,7 @@ unipool_status unipool_grow(unipool_pool_state *pool, const unipool_lookup *look
 }
 
 /* The driver's pool may hold more than it uses, and lends that only to a device that is full. */
-bool unipool_growth_set_aside(unipool_pool_state *pool, size_t size, unipool_effort effort) {
+bool unipool_growth_count_plain(unipool_pool_state *pool, size_t size, unipool_effort effort) {
   if (!pool->settings.limit) {
     pool->memory.plain += size;
     return true;

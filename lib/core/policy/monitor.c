@@ -9,7 +9,7 @@
 #include "lib/core/support/message.h"
 #include "lib/core/support/options.h"
 
-/* The `idle_release` period is watched in parts, so memory goes back at most one part late. */
+/* The `idle_release` period is tracked in parts, so a trim is at most one part late. */
 enum { PERIOD_PARTS = 4 };
 
 /* It starts as zeros. */
@@ -41,7 +41,7 @@ static uint64_t note_use(idle_watch *idle, uint64_t used, uint64_t period) {
 }
 
 /* Gives the period, or 0, and what the pool is to keep. The host pool has a bound of its own. */
-static uint64_t find_terms(const unipool_pool_state *pool, unipool_totals totals, uint64_t *keep) {
+static uint64_t idle_policy(const unipool_pool_state *pool, unipool_totals totals, uint64_t *keep) {
   uint64_t period = unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
   const unipool_memory *memory = &pool->memory;
   *keep = memory->on_the_host ? 0 : unipool_option_bytes(UNIPOOL_OPTION_RESERVE, memory->total);
@@ -58,7 +58,7 @@ static void trim_unneeded(unipool_pool_state *pool, idle_watch *idle) {
   uint64_t used = unipool_max(totals.used, atomic_exchange(&pool->slow_path.most_used, 0) +
                                                unipool_memory_outside(&pool->memory, totals));
   uint64_t keep;
-  uint64_t period = find_terms(pool, totals, &keep);
+  uint64_t period = idle_policy(pool, totals, &keep);
   if (!period || !idle->part_began) {
     *idle = (idle_watch){{totals.reserved}, period ? unipool_now() : 0};
     return;

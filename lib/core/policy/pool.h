@@ -11,10 +11,10 @@ typedef struct unipool_settings {
   _Atomic uint64_t limit;
   _Atomic uint64_t threshold;
   _Atomic uint64_t cache_limit;
-  atomic_bool watched; /* poison or a trace must see every call */
+  atomic_bool watched; /* poison or a trace is on, so no call takes the fast path */
 } unipool_settings;
 
-/* growth.c and release.c. */
+/* The state of growth.c and release.c. */
 typedef struct unipool_slow_path_state {
   pthread_mutex_t lock;
   uint64_t next_poll;
@@ -22,7 +22,7 @@ typedef struct unipool_slow_path_state {
   _Atomic uint64_t most_used; /* by us, since the monitor last looked */
 } unipool_slow_path_state;
 
-/* recovery.c. */
+/* Out-of-memory statistics. */
 typedef struct unipool_oom_counts {
   _Atomic uint64_t retries;
   _Atomic uint64_t failures;
@@ -52,7 +52,7 @@ static inline unipool_pool_state *unipool_pool_started(int ordinal) {
 /* NULL until it is in use. Its `device` is the one whose context and stream carry its calls. */
 extern _Atomic(unipool_pool_state *) unipool_host_pool;
 
-/* The same for a number that may be UNIPOOL_HOST. */
+/* The pool of a device or of UNIPOOL_HOST, or NULL. */
 static inline unipool_pool_state *unipool_pool_numbered(int number) {
   return number == UNIPOOL_HOST ? unipool_host_pool : unipool_pool_started(number);
 }
@@ -66,24 +66,24 @@ unipool_pool_state *unipool_pool_new(unipool_device *device, int number);
 /* Enters the scope that the rest of this layer needs, unless it says otherwise. */
 unipool_status unipool_pool_enter(const unipool_pool_state *pool, unipool_scope *scope);
 
-/* Freed or unused bytes in our segments that no graph or event holds, not counting the bins. */
-static inline uint64_t unipool_pool_listed(const unipool_pool_state *pool) {
+/* Bytes on all free lists but the graphs'. */
+static inline uint64_t unipool_pool_in_free_lists(const unipool_pool_state *pool) {
   const _Atomic uint64_t *idle = pool->heap.idle;
   return UNIPOOL_PEEK(idle[UNIPOOL_FOR_ANYONE]) + UNIPOOL_PEEK(idle[UNIPOOL_FOR_A_STREAM]) +
          UNIPOOL_PEEK(idle[UNIPOOL_FOR_NOBODY]);
 }
 
 static inline uint64_t unipool_pool_idle(const unipool_pool_state *pool) {
-  return unipool_pool_listed(pool) + unipool_caches_totals(&pool->caches).binned;
+  return unipool_pool_in_free_lists(pool) + unipool_caches_totals(&pool->caches).binned;
 }
 
-/* Those whose work may use the pool's memory, and so what a marker must cover. */
+/* The devices whose work may use the pool's memory, which a marker must cover. */
 static inline uint64_t unipool_pool_devices(const unipool_pool_state *pool) {
   return pool->order.devices | (pool->memory.on_the_host ? unipool_devices_in_use() : 0);
 }
 
-/* When the program synchronizes the primary context, the driver releases all that is confined. So
- * nothing is, if work elsewhere may use the memory. */
+/* Synchronizing the primary context releases all confined memory. So nothing is confined if another
+ * device or context may use it. */
 static inline bool unipool_pool_confines(const unipool_pool_state *pool) {
   return pool->memory.confines &&
          pool->order.devices == unipool_device_bit(pool->device->ordinal) &&

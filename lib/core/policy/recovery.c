@@ -12,30 +12,32 @@ typedef struct recovery {
   size_t size;
   uint64_t deadline;
   unipool_wait_result waited;
-  bool program_gave; /* in this round */
+  bool program_freed; /* in this round */
   unipool_neighbour_request request;
 } recovery;
 
-static void (*_Atomic adapters_reclaimer)(void);
+static void (*_Atomic adapter_reclaim)(void);
 
-void unipool_adapter_on_shortage(void (*reclaim)(void)) { adapters_reclaimer = reclaim; }
+void unipool_adapter_on_shortage(void (*reclaim)(void)) { adapter_reclaim = reclaim; }
 
-/* Whole steps that lie idle in the driver's pool, released or not. */
+/* Whole granules that are idle in the driver's pool, released or not. */
 static uint64_t idle_at_the_driver(unipool_pool_state *pool) {
   unipool_totals totals = unipool_memory_totals(&pool->memory);
   uint64_t idle = unipool_excess(totals.reserved - totals.used, unipool_heap_stranded(&pool->heap));
   return idle / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
 }
 
-/* As natively, nobody waits where there is nothing to gain. `size` is what gaps could serve. */
+/* As natively, it waits only if that can free something. `size` is what gaps would have to
+ * serve. */
 static bool is_worth_a_wait(unipool_pool_state *pool, size_t size) {
-  return pool->order.pending.bytes || pool->memory.confining || unipool_pool_listed(pool) >= size ||
-         unipool_heap_has_empty_segment(&pool->heap) || idle_at_the_driver(pool);
+  return pool->order.pending.bytes || pool->memory.confining ||
+         unipool_pool_in_free_lists(pool) >= size || unipool_heap_has_empty_segment(&pool->heap) ||
+         idle_at_the_driver(pool);
 }
 
 static unipool_wait_result wait_and_release(unipool_pool_state *pool, size_t size,
                                             uint64_t deadline) {
-  unipool_gather(pool);
+  unipool_collect_and_merge(pool);
   if (!is_worth_a_wait(pool, size)) return (unipool_wait_result){0};
   unipool_wait_result waited = unipool_wait(unipool_pool_devices(pool), deadline);
   unipool_collect(pool, true);
@@ -43,7 +45,7 @@ static unipool_wait_result wait_and_release(unipool_pool_state *pool, size_t siz
   if (waited.result) return waited;
   unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
   unipool_free_segments(pool, UNIPOOL_PLAIN_TOO);
-  unipool_memory_trim_beside(&pool->memory);
+  unipool_memory_trim_default_pool(&pool->memory);
   unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
   return waited;
 }
@@ -60,9 +62,9 @@ static bool wait_for_the_rest(recovery *now) {
   return true;
 }
 
-/* It may wait for the device with no time limit, so not for one that is stuck. */
+/* The adapter may wait for the device without limit, so it is skipped if our own wait failed. */
 static bool ask_adapters(recovery *now) {
-  void (*reclaim)(void) = adapters_reclaimer;
+  void (*reclaim)(void) = adapter_reclaim;
   if (!reclaim || now->waited.result) return false;
   reclaim();
   return true;
@@ -78,7 +80,7 @@ static bool ask_neighbours(recovery *now) {
          unipool_features.neighbours.reclaim(now->pool, now->size, &now->request);
 }
 
-/* A hopeless last try would map the rest of the device only to give it up again. */
+/* A hopeless last try would map the rest of the device only to unmap it. */
 static bool ask_neighbours_if_hopeless(recovery *now) {
   const unipool_memory *memory = &now->pool->memory;
   unipool_totals totals = unipool_memory_totals(memory);
@@ -91,8 +93,8 @@ static bool ask_program(recovery *now) {
   const unipool_counters *counters = &now->pool->counters;
   uint64_t before = unipool_counters_live(counters, UNIPOOL_ALL_OWNERS);
   if (!unipool_callbacks_run(now->pool, now->size)) return false;
-  now->program_gave = unipool_counters_live(counters, UNIPOOL_ALL_OWNERS) < before;
-  if (now->program_gave) now->request = (unipool_neighbour_request){0};
+  now->program_freed = unipool_counters_live(counters, UNIPOOL_ALL_OWNERS) < before;
+  if (now->program_freed) now->request = (unipool_neighbour_request){0};
   return true;
 }
 
@@ -137,10 +139,10 @@ unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_re
       unipool_status status = try_again(&now, reclaimers[index].then, retry, argument);
       if (status != UNIPOOL_OUT_OF_MEMORY || now.waited.interrupted) return status;
     }
-    /* Another process that was short may have got in between a neighbour's gift and our try. */
+    /* Another process may have taken what a neighbour trimmed before we retried. */
     bool outrun = now.request.helped && !now.request.over;
-    if (now.waited.result || !(outrun || now.program_gave || more_was_freed(pool, live))) break;
-    now.program_gave = false;
+    if (now.waited.result || !(outrun || now.program_freed || more_was_freed(pool, live))) break;
+    now.program_freed = false;
   }
   trim_driver_pool(&now);
   return UNIPOOL_OUT_OF_MEMORY;

@@ -1,4 +1,4 @@
-/* What happens when the driver or the limit refuses a request. */
+/* Recovers from a refusal by the driver or the limit. See "Out of memory" in docs/design.md. */
 #ifndef UNIPOOL_CORE_POLICY_RECOVERY_H_
 #define UNIPOOL_CORE_POLICY_RECOVERY_H_
 
@@ -8,7 +8,7 @@
 unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_retry *retry,
                                void *argument);
 
-/* Waits for the device if that can free anything, and gives it all the idle memory. */
+/* Waits for the device if that can free anything, and trims all idle memory. */
 unipool_status unipool_recovery_trim(unipool_pool_state *pool);
 
 #endif /* UNIPOOL_CORE_POLICY_RECOVERY_H_ */

@@ -15,11 +15,11 @@ static void unlock(unipool_pool_state *pool) {
   unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
 }
 
-void unipool_collect(unipool_pool_state *pool, bool surely) {
+void unipool_collect(unipool_pool_state *pool, bool must_lock) {
   unipool_captures_collect(&pool->order.captures);
   if (!UNIPOOL_PEEK(pool->order.pending.bytes)) return;
-  if (surely) lock(pool);
-  if (!surely && !try_lock(pool)) return;
+  if (must_lock) lock(pool);
+  if (!must_lock && !try_lock(pool)) return;
   unipool_pending_collect(&pool->order.pending, &pool->heap);
   unlock(pool);
 }
@@ -37,9 +37,9 @@ static bool has_long_had_much_idle(const unipool_pool_state *pool, unipool_confi
   return false;
 }
 
-/* The driver merges what a stream cache keeps freeing with what has long been idle, so the monitor
- * never finds the latter old. The stream cache itself releases it, just before it adds more. */
-static void catch_up(unipool_pool_state *pool, unipool_confined *confined, bool marks) {
+/* The driver merges a cache's new frees with its long-idle memory, so the monitor never finds that
+ * old. Instead the cache releases it here, before it confines more. */
+static void release_if_long_idle(unipool_pool_state *pool, unipool_confined *confined, bool marks) {
   bool releases = confined && has_long_had_much_idle(pool, confined);
   uint64_t passed = marks || releases ? unipool_marker_set(unipool_pool_devices(pool)) : 0;
   if (!confined || confined->freed_at >= passed) return;
@@ -47,14 +47,13 @@ static void catch_up(unipool_pool_state *pool, unipool_confined *confined, bool 
   if (releases) unipool_confined_release(&pool->memory, confined);
 }
 
-/* With `marks`, a marker will tell when the segments' work has finished, whatever is queued next.
- */
+/* Confines the list's empty segments. With `marks`, it first sets a marker behind their work. */
 static void confine(unipool_pool_state *pool, unipool_free_list *list, bool marks) {
   uint32_t epoch;
   if (!UNIPOOL_PEEK(list->whole_segments) || !unipool_pool_confines(pool)) return;
   unipool_block *whole =
       unipool_heap_take_segments(&pool->heap, list, can_be_confined, UINT64_MAX, &epoch);
-  if (whole) catch_up(pool, unipool_confined_find(&pool->memory, list, epoch), marks);
+  if (whole) release_if_long_idle(pool, unipool_confined_find(&pool->memory, list, epoch), marks);
   for (unipool_block *next; whole; whole = next) {
     next = whole->next;
     /* Asked again, since the first use by another device may have come just before this free. */
@@ -67,7 +66,7 @@ static void confine(unipool_pool_state *pool, unipool_free_list *list, bool mark
   }
 }
 
-static bool goes_without_waiting(const unipool_segment *segment) {
+static bool frees_without_waiting(const unipool_segment *segment) {
   return !segment->exported && !segment->source->free_waits;
 }
 
@@ -76,7 +75,7 @@ static bool is_not_exported(const unipool_segment *segment) { return !segment->e
 static bool is_any(const unipool_segment *segment) { return segment; }
 
 static void free_segments(unipool_pool_state *pool, unipool_freeing which, uint64_t before) {
-  static bool (*const wanted[])(const unipool_segment *) = {goes_without_waiting, is_not_exported,
+  static bool (*const wanted[])(const unipool_segment *) = {frees_without_waiting, is_not_exported,
                                                             is_any};
   unipool_heap *heap = &pool->heap;
   uint32_t epoch;
@@ -92,7 +91,7 @@ static void free_segments(unipool_pool_state *pool, unipool_freeing which, uint6
       unipool_heap_forget_segment(heap, whole);
     }
   }
-  unipool_memory_settle(&pool->memory);
+  unipool_memory_sync_own_stream(&pool->memory);
 }
 
 void unipool_free_segments(unipool_pool_state *pool, unipool_freeing which) {
@@ -116,13 +115,13 @@ void unipool_release(unipool_pool_state *pool, uint64_t before, unipool_release_
   unlock(pool);
 }
 
-void unipool_gather(unipool_pool_state *pool) {
+void unipool_collect_and_merge(unipool_pool_state *pool) {
   unipool_collect(pool, true);
   unipool_caches_empty_bins_over(&pool->caches, 0);
 }
 
 void unipool_release_finished(unipool_pool_state *pool) {
-  unipool_gather(pool);
+  unipool_collect_and_merge(pool);
   unipool_release(pool, unipool_marker_poll(unipool_pool_devices(pool)), UNIPOOL_GAPS);
 }
 
@@ -131,11 +130,11 @@ static void confine_all(unipool_pool_state *pool) {
     confine(pool, &pool->caches.all[index].list, true);
 }
 
-void unipool_release_over_bound(unipool_pool_state *pool, bool surely) {
+void unipool_release_over_bound(unipool_pool_state *pool, bool must_lock) {
   unipool_scope scope;
   if (unipool_pool_enter(pool, &scope)) return;
-  if (surely) lock(pool);
-  if (surely || try_lock(pool)) {
+  if (must_lock) lock(pool);
+  if (must_lock || try_lock(pool)) {
     unipool_pending_collect(&pool->order.pending, &pool->heap);
     confine_all(pool);
     if (unipool_is_over_bound(pool, unipool_caches_totals(&pool->caches).binned) ||

@@ -42,6 +42,6 @@ unipool_status unipool_slow_path(unipool_pool_state *pool, unipool_stream_cache 
   if (unipool_pool_may_reuse(pool, lookup) && (*block = from_lists(pool, cache, lookup)))
     return UNIPOOL_OK;
   unipool_status status = unipool_grow(pool, lookup, UNIPOOL_IF_ROOM, block, from_driver);
-  if (status != UNIPOOL_OUT_OF_MEMORY || lookup->dispensable) return status;
+  if (status != UNIPOOL_OUT_OF_MEMORY || lookup->optional) return status;
   return unipool_recover(pool, lookup->size, retry, &(attempt){lookup, block});
 }

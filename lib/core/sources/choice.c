@@ -9,7 +9,7 @@
 #include "lib/core/support/owners.h"
 #include "lib/core/support/tuning.h"
 
-/* The program is left as many again. */
+/* A pool takes twice its size in addresses, and as many must remain for the program. */
 bool unipool_has_addresses_for_pools(uint64_t bytes) {
   struct rlimit limit;
   if (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur == RLIM_INFINITY) return true;
@@ -73,8 +73,8 @@ static bool has_users(CUmemoryPool default_pool) {
          unipool_pool_counter(default_pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0);
 }
 
-/* CUDA's guide says that an exportable pool never gives memory back. With CUDA 13 it does. */
-static bool gives_memory_back(CUmemoryPool pool, CUstream stream) {
+/* CUDA's guide says that an exportable pool cannot be trimmed. With CUDA 13 it can. */
+static bool can_be_trimmed(CUmemoryPool pool, CUstream stream) {
   CUdeviceptr address = 0;
   if (unipool_cuda.version >= 13000) return true;
   if (unipool_cuda.pool_alloc(&address, 1, pool, stream)) return false;
@@ -94,7 +94,7 @@ static CUresult choose_pool(unipool_memory *memory) {
   if (!memory->pool && exports_expected && !has_users(default_pool)) {
     CUmemoryPool created;
     result = unipool_cuda.pool_create(&created, &props);
-    if (!result && gives_memory_back(created, memory->device->own_stream)) {
+    if (!result && can_be_trimmed(created, memory->device->own_stream)) {
       memory->pool = created;
     } else if (!result) {
       unipool_cuda.pool_destroy(created);
@@ -105,7 +105,7 @@ static CUresult choose_pool(unipool_memory *memory) {
   if (!memory->pool) memory->pool = default_pool;
   if (memory->pool == default_pool) return CUDA_SUCCESS;
   memory->exportable = true;
-  memory->beside = default_pool;
+  memory->default_pool = default_pool;
   return CUDA_SUCCESS;
 }
 
@@ -115,7 +115,7 @@ static bool keeps_to_its_stream(const unipool_memory *trial) {
   bool ran = !unipool_memory_allow_reuse(trial, UNIPOOL_NO_REUSE);
   for (int index = 0; index < 2 && ran; index++) {
     ran = !unipool_cuda.pool_alloc(&addresses[index], 1, trial->pool, streams[index]);
-    /* A second try is all that can save the memory. */
+    /* Only a retry can avoid a leak. */
     if (ran && unipool_cuda.pool_free(addresses[index], streams[index]))
       unipool_cuda.pool_free(addresses[index], streams[index]);
     ran = ran && !unipool_memory_trim(trial, 0) &&

@@ -1,7 +1,6 @@
-/* Gives the driver memory that work may still be using. With the pool's reuse policies off, what is
- * freed on a private stream serves only allocations on that stream, until it is synchronized. So
- * the driver splits and merges it for one stream cache alone. See "Release" in docs/design.md.
- *
+/* Confinement frees memory to the driver while work may still use it. With the pool's reuse
+ * policies off, what is freed on a private stream serves only that stream until it is synchronized.
+ * So the driver splits and merges it for one stream cache alone. See "Release" in docs/design.md.
  * Every function needs a scope and the slow path's lock. */
 #ifndef UNIPOOL_CORE_SOURCES_CONFINEMENT_H_
 #define UNIPOOL_CORE_SOURCES_CONFINEMENT_H_
@@ -22,7 +21,7 @@ CUresult unipool_confined_take(unipool_memory *memory, unipool_confined *confine
 void unipool_confined_undo(unipool_memory *memory, unipool_confined *confined,
                            const unipool_segment *segment);
 
-/* Opens the memory to everyone. A stamp greater than its `freed_at` must have passed. */
+/* Releases the stream's memory. A stamp greater than its `freed_at` must have passed. */
 void unipool_confined_release(unipool_memory *memory, unipool_confined *confined);
 
 /* At least this much is confined to other stream caches. */

@@ -15,8 +15,9 @@ CUresult unipool_memory_set_threshold(const unipool_memory *memory, cuuint64_t t
   CUresult result = CUDA_SUCCESS;
   if (memory->pool)
     result = unipool_cuda.pool_set(memory->pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
-  if (!result && memory->beside)
-    result = unipool_cuda.pool_set(memory->beside, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
+  if (!result && memory->default_pool)
+    result =
+        unipool_cuda.pool_set(memory->default_pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
   return result;
 }
 
@@ -28,14 +29,15 @@ static unipool_totals totals_of(CUmemoryPool pool, uint64_t known) {
 
 unipool_totals unipool_memory_totals(const unipool_memory *memory) {
   unipool_totals own = totals_of(memory->pool, memory->in_segments);
-  unipool_totals beside = totals_of(memory->beside, 0);
+  unipool_totals default_pool = totals_of(memory->default_pool, 0);
   uint64_t plain = memory->plain;
-  return (unipool_totals){own.reserved + beside.reserved + plain, own.used + beside.used + plain};
+  return (unipool_totals){own.reserved + default_pool.reserved + plain,
+                          own.used + default_pool.used + plain};
 }
 
 void unipool_memory_note_peaks(unipool_memory *memory) {
   if (!memory->plain &&
-      !unipool_pool_counter(memory->beside, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0))
+      !unipool_pool_counter(memory->default_pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0))
     return;
   unipool_totals totals = unipool_memory_totals(memory);
   unipool_peak_raise(&memory->joint_reserved_peak, totals.reserved);
@@ -44,7 +46,7 @@ void unipool_memory_note_peaks(unipool_memory *memory) {
 
 static uint64_t peak(const unipool_memory *memory, CUmemPool_attribute which, uint64_t joint) {
   return unipool_max(unipool_pool_counter(memory->pool, which, memory->in_segments_peak),
-                     unipool_max(unipool_pool_counter(memory->beside, which, 0), joint));
+                     unipool_max(unipool_pool_counter(memory->default_pool, which, 0), joint));
 }
 
 unipool_totals unipool_memory_peaks(const unipool_memory *memory) {
@@ -64,7 +66,7 @@ unipool_status unipool_memory_reset_peaks(unipool_memory *memory) {
   memory->in_segments_peak = memory->in_segments;
   memory->joint_reserved_peak = memory->joint_used_peak = 0;
   CUresult result = reset_peaks_of(memory->pool);
-  if (!result) result = reset_peaks_of(memory->beside);
+  if (!result) result = reset_peaks_of(memory->default_pool);
   return unipool_driver_status(result, "resetting the pool's peaks");
 }
 
@@ -91,7 +93,7 @@ CUresult unipool_memory_allow_reuse(const unipool_memory *memory, unipool_reuse 
   return result;
 }
 
-/* For memory that has no record to be kept in, so a second try is all that can save it. */
+/* The memory has no record, so only a retry can avoid a leak. */
 static void discard(CUdeviceptr address, CUstream stream) {
   if (unipool_cuda.pool_free(address, stream)) unipool_cuda.pool_free(address, stream);
 }
@@ -112,12 +114,13 @@ static CUresult take_from_pool(const unipool_memory *memory, CUdeviceptr *addres
 
 /* By itself the driver moves idle memory between pools only on a device that is full. */
 static void draw_on_default_pool(const unipool_memory *memory, size_t size) {
-  unipool_totals beside = totals_of(memory->beside, 0);
-  if (beside.reserved - beside.used < UNIPOOL_GRANULE) return;
+  unipool_totals default_pool = totals_of(memory->default_pool, 0);
+  if (default_pool.reserved - default_pool.used < UNIPOOL_GRANULE) return;
   unipool_totals own = totals_of(memory->pool, 0);
   uint64_t growth =
       unipool_round_up(unipool_excess(size, own.reserved - own.used), UNIPOOL_GRANULE);
-  if (growth) unipool_cuda.pool_trim(memory->beside, unipool_excess(beside.reserved, growth));
+  if (growth)
+    unipool_cuda.pool_trim(memory->default_pool, unipool_excess(default_pool.reserved, growth));
 }
 
 static CUresult count_allocated(unipool_memory *memory, unipool_segment *segment,
@@ -165,29 +168,30 @@ const unipool_source unipool_pool_source = {allocate_from_pool, free_to_pool};
 const unipool_source unipool_plain_source = {allocate_plain, free_plain, .free_waits = true};
 const unipool_source unipool_counted_source = {0};
 
-CUresult unipool_memory_settle(const unipool_memory *memory) {
+CUresult unipool_memory_sync_own_stream(const unipool_memory *memory) {
   return unipool_cuda.stream_sync(memory->device->own_stream);
 }
 
 unipool_status unipool_memory_trim(const unipool_memory *memory, uint64_t keep) {
   if (!memory->pool) return UNIPOOL_OK;
-  unipool_memory_settle(memory);
+  unipool_memory_sync_own_stream(memory);
   CUresult result = unipool_cuda.pool_trim(memory->pool, keep);
-  if (!result && memory->beside) result = unipool_cuda.pool_trim(memory->beside, 0);
+  if (!result && memory->default_pool) result = unipool_cuda.pool_trim(memory->default_pool, 0);
   return unipool_driver_status(result, "trimming the pool");
 }
 
-void unipool_memory_trim_beside(const unipool_memory *memory) {
-  unipool_totals beside = totals_of(memory->beside, 0);
-  size_t idle = (beside.reserved - beside.used) / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
-  unipool_memory other = {.device = memory->device, .pool = memory->beside};
-  if (idle && !unipool_memory_reserve(&other, idle)) unipool_cuda.pool_trim(memory->beside, 0);
+void unipool_memory_trim_default_pool(const unipool_memory *memory) {
+  unipool_totals default_pool = totals_of(memory->default_pool, 0);
+  size_t idle = (default_pool.reserved - default_pool.used) / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
+  unipool_memory other = {.device = memory->device, .pool = memory->default_pool};
+  if (idle && !unipool_memory_reserve(&other, idle))
+    unipool_cuda.pool_trim(memory->default_pool, 0);
 }
 
 CUresult unipool_memory_reserve(const unipool_memory *memory, uint64_t bytes) {
   CUdeviceptr address = 0;
   CUresult result = take_from_pool(memory, &address, bytes, memory->device->own_stream);
   if (!result) discard(address, memory->device->own_stream);
-  unipool_memory_settle(memory);
+  unipool_memory_sync_own_stream(memory);
   return result;
 }

@@ -12,7 +12,7 @@ typedef struct unipool_confined {
   uint64_t freed_at;   /* the latest stamp of its memory */
   uint64_t bytes;      /* freed on it, less what has been allocated */
   uint64_t unfinished; /* the part that no synchronization of the program's can have released */
-  uint64_t least;      /* of `bytes`, since the next stamp */
+  uint64_t least;      /* the minimum of `bytes` since the stamp `since` */
   uint64_t since;
 } unipool_confined;
 
@@ -21,14 +21,14 @@ typedef struct unipool_memory {
   const unipool_source *source;
   bool managed;
   bool exportable;
-  bool confines;    /* the driver has been seen to */
+  bool confines;    /* the test of confinement passed */
   bool on_the_host; /* then the RAM is what "device" means below */
   uint64_t total;
   CUmemoryPool pool;
-  /* The default pool, where `auto` has passed it over. Libraries may still take from it, so it is
-   * counted and trimmed with ours, and gives up its idle memory as ours grows. */
-  CUmemoryPool beside;
-  _Atomic uint64_t in_segments; /* in our segments */
+  /* NULL unless `auto` chose another pool. Libraries may still use this one, so it is counted and
+   * trimmed with ours, and shrinks as ours grows. */
+  CUmemoryPool default_pool;
+  _Atomic uint64_t in_segments; /* bytes */
   _Atomic uint64_t in_segments_peak;
   _Atomic uint64_t spilled;
   _Atomic uint64_t plain; /* that its users took themselves; part of the totals */
@@ -83,14 +83,14 @@ static inline CUresult unipool_memory_free(unipool_memory *memory, const unipool
   return segment->source->free(memory, segment, stream);
 }
 
-/* Releases what was given on our first stream. Until then nobody else can have it. */
-CUresult unipool_memory_settle(const unipool_memory *memory);
+/* Releases what was freed on `own_stream`. Until then nobody else can have it. */
+CUresult unipool_memory_sync_own_stream(const unipool_memory *memory);
 
 unipool_status unipool_memory_trim(const unipool_memory *memory, uint64_t keep);
 
 /* The driver trims what another user of the default pool has freed only once that user has
  * synchronized, or once the memory has passed through our stream. Call it right after a wait. */
-void unipool_memory_trim_beside(const unipool_memory *memory);
+void unipool_memory_trim_default_pool(const unipool_memory *memory);
 
 /* Has the pool reserve `bytes` more than are in use, and leaves them idle there. */
 CUresult unipool_memory_reserve(const unipool_memory *memory, uint64_t bytes);

@@ -4,14 +4,13 @@
 
 #include "lib/core/cuda/device.h"
 
-/* How a segment is used. Small blocks have segments of their own, as on the frameworks' allocators.
- */
+/* A segment's class. Small blocks have their own segments, as on native allocators. */
 typedef enum unipool_segment_kind {
   UNIPOOL_SMALL,
   UNIPOOL_MEDIUM,
-  UNIPOOL_GROUP,  /* by a few large blocks that are each under a granule */
-  UNIPOOL_SPLIT,  /* by medium and large blocks, where the driver cannot place them */
-  UNIPOOL_WHOLE,  /* by one large block at a time, of just its size */
+  UNIPOOL_GROUP,  /* shared by a few large blocks, each under a granule */
+  UNIPOOL_SPLIT,  /* split on the host, where the driver cannot place blocks */
+  UNIPOOL_WHOLE,  /* one large block at a time, of exactly its size */
   UNIPOOL_SINGLE, /* a segment that holds one block and is never reused */
   UNIPOOL_SEGMENT_KINDS
 } unipool_segment_kind;
@@ -28,8 +27,7 @@ typedef struct unipool_segment {
   _Atomic size_t vacant; /* its bytes on any free list but a graph's */
   /* It was in use during a capture, so a graph may go on reading what is freed in it. */
   atomic_bool in_a_capture;
-  /* The driver never gives the device back what another process was sent, so we keep it for reuse.
-   */
+  /* The driver never trims memory that was exported, so we keep it for reuse. */
   atomic_bool exported;
   void *handle; /* its source's own */
 } unipool_segment;

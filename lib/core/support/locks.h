@@ -12,7 +12,7 @@
  * come before all of these. */
 typedef enum unipool_rank {
   UNIPOOL_RANK_POOL_START,
-  UNIPOOL_RANK_SLOW_PATH, /* one trip to the driver at a time; a free only ever tries it */
+  UNIPOOL_RANK_SLOW_PATH, /* one thread calls the driver's pool; a free only tries it */
   UNIPOOL_RANK_DEVICE_START,
   UNIPOOL_RANK_MARKERS,
   /* A free or a hit can need those below, so nothing calls the driver or waits under them. */

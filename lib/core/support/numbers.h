@@ -21,7 +21,7 @@ static inline uint64_t unipool_round_up(uint64_t value, uint64_t step) {
 }
 
 /* The exponent of the least power of two that holds `value`, which is at least 2. */
-static inline int unipool_doublings(uint64_t value) { return 64 - __builtin_clzll(value - 1); }
+static inline int unipool_ceil_log2(uint64_t value) { return 64 - __builtin_clzll(value - 1); }
 
 /* The top `bits` bits of a multiplicative hash. */
 static inline uint64_t unipool_hash(uint64_t value, int bits) {

@@ -13,23 +13,23 @@ enum { NAME_CAPACITY = 32, MAX_UNROUTED = 3 };
 #define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 /* Names are only ever appended, so readers need no lock. */
-typedef struct roll {
+typedef struct name_table {
   atomic_int count;
   char names[UNIPOOL_MAX_OWNERS][NAME_CAPACITY];
-} roll;
+} name_table;
 
-static roll owners = {1, {"c"}};
-static roll unrouted;
+static name_table owners = {1, {"c"}};
+static name_table unrouted;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-static int find(const roll *in, const char *name) {
+static int find(const name_table *in, const char *name) {
   for (int index = 0, count = in->count; index < count; index++) {
     if (!strcmp(in->names[index], name)) return index;
   }
   return -1;
 }
 
-static int enrol(roll *in, const char *name, int room) {
+static int find_or_add(name_table *in, const char *name, int room) {
   int index = find(in, name);
   if (index >= 0) return index;
   pthread_mutex_lock(&lock);
@@ -51,7 +51,7 @@ unipool_status unipool_get_owner(unipool_owner *owner, const char *name) {
                         "an owner needs a place, and a name made of a letter and then up to 30 "
                         "letters, digits, '_', '-' or '.'");
   }
-  *owner = enrol(&owners, name, UNIPOOL_MAX_OWNERS);
+  *owner = find_or_add(&owners, name, UNIPOOL_MAX_OWNERS);
   if (*owner >= 0) return UNIPOOL_OK;
   return unipool_fail(UNIPOOL_UNSUPPORTED, "no room for owner %s: there are %d already", name,
                       UNIPOOL_MAX_OWNERS);
@@ -66,7 +66,7 @@ int unipool_owner_count(void) { return owners.count; }
 
 const char *unipool_owner_name(unipool_owner owner) { return owners.names[owner]; }
 
-void unipool_adapter_name_unrouted(const char *name) { enrol(&unrouted, name, MAX_UNROUTED); }
+void unipool_adapter_name_unrouted(const char *name) { find_or_add(&unrouted, name, MAX_UNROUTED); }
 
 bool unipool_unrouted_named(void) { return unrouted.count > 0; }
 

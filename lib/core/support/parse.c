@@ -94,7 +94,7 @@ const char *unipool_parse_size(const char *text, uint64_t *size) {
   }
   if (!*read.suffix || is_one_of(read.suffix, "b, byte, bytes")) {
     if (read.divisor > 1 && read.digits && read.digits <= read.divisor) {
-      return "write a share of the card as a percentage, such as 80%";
+      return "write a share of the GPU as a percentage, such as 80%";
     }
     if (read.digits % read.divisor) return "a fraction needs a unit, as in 1.5GiB";
     return scale(&read, 1, size);

@@ -1,4 +1,4 @@
-/* Every number that was chosen rather than given, with its reason. */
+/* The tuned numbers, with their reasons. A _PART of 8 means one eighth. */
 #ifndef UNIPOOL_CORE_SUPPORT_TUNING_H_
 #define UNIPOOL_CORE_SUPPORT_TUNING_H_
 
@@ -12,14 +12,15 @@
 
 /* Sizes */
 
-/* The driver reserves, remaps and releases in these steps. */
+/* A granule: the step in which the driver reserves, remaps and trims. */
 #define UNIPOOL_GRANULE (32 * UNIPOOL_MIB)
 /* Kernels count on the alignment that the frameworks' own allocators give. */
 #define UNIPOOL_ALIGNMENT 512
 /* The frameworks' own bounds. Programs can count on a small request not taking a larger block. */
 #define UNIPOOL_LARGEST_SMALL UNIPOOL_MIB
 #define UNIPOOL_LARGEST_MEDIUM (10 * UNIPOOL_MIB)
-/* A stream cache's slabs double in size, so that a stream with one tiny block holds little. */
+/* A slab is the part of a small segment that a stream cache takes at once. Slabs double in size, so
+ * that a stream with one tiny block holds little. */
 #define UNIPOOL_FIRST_SLAB (64 * UNIPOOL_KIB)
 #define UNIPOOL_LARGEST_SLAB (2 * UNIPOOL_MIB)
 /* Under a limit, a segment for small or medium blocks is at most this part of it. */
@@ -39,11 +40,11 @@
 
 /* Markers and events */
 
-/* How long a marker is given to come back, in case the device is idle. */
+/* How long a poll waits for a marker, in case the device is idle. */
 #define UNIPOOL_POLL (15 * UNIPOOL_MICROSECOND)
 /* After finding the device busy, requests do not look again for this long. */
 #define UNIPOOL_BETWEEN_POLLS (500 * UNIPOOL_MICROSECOND)
-/* Markers thin out once this many have stayed away. */
+/* Markers are set less often once this many have not passed. */
 #define UNIPOOL_MOST_MARKERS 50000
 /* Events that are kept for each device. A step's worth of copies seldom needs more at once. */
 #define UNIPOOL_SPARE_EVENTS 64
@@ -67,7 +68,7 @@
 /* An integrated GPU's memory is the system's, so the pool keeps only this part of it. */
 #define UNIPOOL_INTEGRATED_PART 16
 
-/* Shortages */
+/* Out of memory */
 
 /* Even with wait=0, an out-of-memory request gives the device a moment. */
 #define UNIPOOL_SHORTEST_WAIT (50 * UNIPOOL_MILLISECOND)
@@ -83,10 +84,10 @@
 
 /* The host pool */
 
-/* Idle pinned memory past this part of the RAM goes back at once. */
+/* Idle pinned memory past this part of the RAM is trimmed at once. */
 #define UNIPOOL_HOST_MOST_IDLE_PART 2
-/* Past this part, it goes back once it has not been needed for a while. Pinning it again takes half
- * a second for each GiB, so a step that reuses it must not lose it. */
+/* Past this part, it is trimmed after an idle period. Pinning takes half a second a GiB, so a step
+ * that reuses it must not lose it. */
 #define UNIPOOL_HOST_IDLE_PART 16
 #define UNIPOOL_HOST_IDLE_PERIOD (10 * UNIPOOL_SECOND)
 

@@ -1,5 +1,4 @@
-/* Knows the streams that a borrower may work on, and names them as other streams of a lent block.
- */
+/* Tracks the streams that a borrower may use, and records them on each lent block. */
 #include "lib/features/interop/borrow.h"
 
 #include <stdlib.h>
@@ -11,7 +10,7 @@ enum { MOST_EVENTS = 40 };
 
 typedef struct known_stream {
   struct known_stream *next;
-  unipool_stream_view view; /* it has no context until the first loan */
+  unipool_stream_view view; /* it has no context until a block is lent */
   uint64_t context_id;
   uint32_t users; /* a bit for each owner */
   int wrappers;
@@ -41,10 +40,10 @@ static bool is_made(unipool_stream stream) {
   return known && known->made;
 }
 
-typedef enum news { MADE, MADE_APART, ENDS, WRAPPED, UNWRAPPED } news;
+typedef enum stream_change { MADE, MADE_APART, ENDS, WRAPPED, UNWRAPPED } stream_change;
 
-/* Returns whether the streams that open loans have named no longer do. */
-static bool update(known_stream *known, news what, uint32_t user) {
+/* Returns whether the streams recorded on lent blocks no longer cover their uses. */
+static bool update(known_stream *known, stream_change what, uint32_t user) {
   const known_stream was = *known;
   known->users |= user;
   switch (what) {
@@ -66,7 +65,7 @@ static bool update(known_stream *known, news what, uint32_t user) {
   return false;
 }
 
-static void hear(unipool_stream stream, news what, uint32_t user) {
+static void note_change(unipool_stream stream, stream_change what, uint32_t user) {
   if (unipool_stream_is_default(stream) || !enter()) return;
   known_stream **at = place_of(stream);
   if (!*at && (*at = calloc(1, sizeof **at))) (*at)->view.stream = stream;
@@ -81,16 +80,16 @@ static void hear(unipool_stream stream, news what, uint32_t user) {
 }
 
 void unipool_adapter_stream_made(unipool_stream stream, unipool_owner owner, bool apart) {
-  hear(stream, apart ? MADE_APART : MADE, bit_of(owner));
+  note_change(stream, apart ? MADE_APART : MADE, bit_of(owner));
 }
 
-void unipool_adapter_stream_ends(unipool_stream stream) { hear(stream, ENDS, 0); }
+void unipool_adapter_stream_ends(unipool_stream stream) { note_change(stream, ENDS, 0); }
 
 void unipool_adapter_stream_wrapped(unipool_stream stream, unipool_owner owner) {
-  hear(stream, WRAPPED, bit_of(owner));
+  note_change(stream, WRAPPED, bit_of(owner));
 }
 
-void unipool_adapter_stream_unwrapped(unipool_stream stream) { hear(stream, UNWRAPPED, 0); }
+void unipool_adapter_stream_unwrapped(unipool_stream stream) { note_change(stream, UNWRAPPED, 0); }
 
 void unipool_adapter_streams_last(unipool_owner owner, bool last) {
   if (!enter()) return;
@@ -121,7 +120,7 @@ static bool find_context(known_stream *known, unipool_pool_state *pool) {
   return known->context_id == known->view.context->id;
 }
 
-/* The legacy stream stands for every blocking one. The lender's own are under its own rule. */
+/* The legacy stream covers every blocking one. The lender records its own streams itself. */
 static bool cover_known(unipool_pool_state *pool, unipool_block *block, unipool_stream named,
                         unipool_owner lender) {
   bool names = named != UNIPOOL_NO_STREAM && !unipool_stream_is_default(named);
@@ -169,8 +168,8 @@ static bool find_own(unipool_stream_view *own, unipool_pool_state *pool, unipool
 static void end_lending(unipool_pool_state *pool, unipool_block *block, bool covered) {
   unipool_stream_view own;
   block->needs_marker |= !covered;
-  if (unipool_lent_pile_up(pool) && find_own(&own, pool, block))
-    unipool_lent_recall(pool, block, &own);
+  if (unipool_lent_has_backlog(pool) && find_own(&own, pool, block))
+    unipool_lent_reclaim(pool, block, &own);
   unipool_block_publish(block);
 }
 

@@ -1,6 +1,6 @@
-/* Zero-copy interop: a block that is lent to another framework is reused only after that
- * framework's work. See docs/hand-over.md. Nothing here fails or waits for the device: in any doubt
- * a block is reused only behind a marker. */
+/* Zero-copy interop: a block lent to another framework is reused only after that framework's work.
+ * See docs/reference/interop.md. Nothing here fails or waits: in any doubt the block becomes a
+ * deferred free. */
 #ifndef UNIPOOL_FEATURES_INTEROP_BORROW_H_
 #define UNIPOOL_FEATURES_INTEROP_BORROW_H_
 

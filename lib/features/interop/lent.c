@@ -3,18 +3,16 @@
 #include "lib/core/api/inspect.h"
 #include "lib/core/heap/table.h"
 
-/* A loop lends the same few addresses again and again. A full list costs its live blocks a marker.
- */
-enum { SLOT_BITS = 12, SLOTS = 1 << SLOT_BITS, MOST_LISTED = SLOTS / 2 };
+/* A loop lends few addresses. When the table fills, its live blocks will need a marker. */
+enum { SLOT_BITS = 12, SLOTS = 1 << SLOT_BITS, MOST_ENTRIES = SLOTS / 2 };
 
-/* A freed loan holds up its lender's stream only once newer ones add up to this much. So the newest
- * never does, and lender and borrower go on overlapping. The pool grows by no less anyway. */
+/* A freed lent block holds up its lender's stream only once newer ones add up to this much, so that
+ * lender and borrower still overlap. The pool grows by no less anyway. */
 #define LEFT_TO_EVENTS UNIPOOL_GRANULE
 
-/* A free does not come by here, so an address may since have passed to a block that was never lent.
- * That block is then ordered more strictly than it need be. */
+/* A free does not remove its address. A later block there is only ordered more strictly. */
 static uintptr_t addresses[SLOTS];
-static int listed;
+static int entries;
 
 static uintptr_t *slot_of(const unipool_block *block) {
   uintptr_t address = unipool_block_address(block);
@@ -24,7 +22,7 @@ static uintptr_t *slot_of(const unipool_block *block) {
 }
 
 void unipool_lent_require_markers(void) {
-  for (uintptr_t *slot = addresses; listed; slot++) {
+  for (uintptr_t *slot = addresses; entries; slot++) {
     if (!*slot) continue;
     unipool_block *block = unipool_table_claim((void *)*slot);
     if (block) {
@@ -32,12 +30,12 @@ void unipool_lent_require_markers(void) {
       unipool_block_publish(block);
     }
     *slot = 0;
-    listed--;
+    entries--;
   }
 }
 
 unipool_block *unipool_lent_open(const void *address) {
-  if (listed == MOST_LISTED) unipool_lent_require_markers();
+  if (entries == MOST_ENTRIES) unipool_lent_require_markers();
   unipool_block *block = unipool_claim_around(address);
   if (!block) return NULL;
   if (block->needs_marker) {
@@ -45,12 +43,12 @@ unipool_block *unipool_lent_open(const void *address) {
     return NULL;
   }
   uintptr_t *slot = slot_of(block);
-  listed += !*slot;
+  entries += !*slot;
   *slot = unipool_block_address(block);
   return block;
 }
 
-bool unipool_lent_pile_up(const unipool_pool_state *pool) {
+bool unipool_lent_has_backlog(const unipool_pool_state *pool) {
   return UNIPOOL_PEEK(pool->order.pending.bytes) > LEFT_TO_EVENTS;
 }
 
@@ -63,20 +61,20 @@ static bool wait_for(const unipool_block *freed, unipool_stream stream) {
   return true;
 }
 
-static bool was_lent_beside(const unipool_block *freed, const unipool_block *block) {
+static bool was_lent_from_same_cache(const unipool_block *freed, const unipool_block *block) {
   return freed->home == block->home && freed->epoch == block->epoch && *slot_of(freed);
 }
 
-static void recall(unipool_pool_state *pool, const unipool_block *block, unipool_stream stream) {
+static void reclaim(unipool_pool_state *pool, const unipool_block *block, unipool_stream stream) {
   unipool_pending *pending = &pool->order.pending;
   unipool_pending_collect(pending, &pool->heap);
   uint64_t newer = 0;
   for (const unipool_block *freed = pending->oldest; freed; freed = freed->next) {
-    if (was_lent_beside(freed, block)) newer += freed->size;
+    if (was_lent_from_same_cache(freed, block)) newer += freed->size;
   }
   bool any = false;
   for (unipool_block *freed = pending->oldest; freed; freed = freed->next) {
-    if (!was_lent_beside(freed, block)) continue;
+    if (!was_lent_from_same_cache(freed, block)) continue;
     newer -= freed->size;
     if (newer < LEFT_TO_EVENTS || !wait_for(freed, stream)) break;
     unipool_pending_forget_streams(freed);
@@ -85,14 +83,14 @@ static void recall(unipool_pool_state *pool, const unipool_block *block, unipool
   if (any) unipool_pending_collect(pending, &pool->heap);
 }
 
-void unipool_lent_recall(unipool_pool_state *pool, const unipool_block *block,
-                         const unipool_stream_view *own) {
+void unipool_lent_reclaim(unipool_pool_state *pool, const unipool_block *block,
+                          const unipool_stream_view *own) {
   unipool_scope scope;
   unipool_capturing capturing;
   if (unipool_scope_enter(&scope, own->context->handle)) return;
   if (!unipool_stream_capturing(own->stream, &capturing) && !capturing &&
       unipool_try_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH)) {
-    recall(pool, block, own->stream);
+    reclaim(pool, block, own->stream);
     unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
   }
   unipool_scope_leave(&scope);

@@ -4,20 +4,19 @@
 
 #include "lib/core/policy/pool.h"
 
-/* Claims the live block that `address` lies in, and lists it. NULL if there is none, or if only a
- * marker brings it back anyway. The caller publishes it again. */
+/* Claims the live block that `address` lies in, and notes it as lent. NULL if there is none, or if
+ * it needs a marker anyway. The caller publishes it again. */
 unipool_block *unipool_lent_open(const void *address);
 
 /* Every lent block that is still live will need a marker, and its streams are not touched again. */
 void unipool_lent_require_markers(void);
 
 /* Whether enough freed blocks are waiting for events to make the next function worth a call. */
-bool unipool_lent_pile_up(const unipool_pool_state *pool);
+bool unipool_lent_has_backlog(const unipool_pool_state *pool);
 
-/* Takes back the oldest freed loans of a claimed block's stream cache, by making its stream wait
- * for their events. So a host that runs far ahead of the device does not need a new block at every
- * step. */
-void unipool_lent_recall(unipool_pool_state *pool, const unipool_block *block,
-                         const unipool_stream_view *own);
+/* Makes the oldest freed lent blocks of a claimed block's cache reusable, by having its stream wait
+ * for their events. So a host that runs ahead needs no new block at each step. */
+void unipool_lent_reclaim(unipool_pool_state *pool, const unipool_block *block,
+                          const unipool_stream_view *own);
 
 #endif /* UNIPOOL_FEATURES_INTEROP_LENT_H_ */

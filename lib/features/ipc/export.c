@@ -1,4 +1,4 @@
-/* Letting another process map a block where it lies. */
+/* The sender's side of IPC: exports a segment, for another process to map. */
 #include <fcntl.h>
 #include <string.h>
 #include <unistd.h>

@@ -1,13 +1,12 @@
-/* Mapping the segments that another process has exported. */
+/* The receiver's side of IPC: maps the segments that another process has exported. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "lib/core/cuda/device.h"
 #include "lib/core/support/message.h"
 
-/* The driver would unmap a segment that was imported twice at its first free, so openings are
- * counted.
- */
+/* Openings are counted, because the driver's first free unmaps a segment that was imported
+ * twice. */
 typedef struct mapping {
   struct mapping *next;
   uint64_t in_sender;

@@ -19,7 +19,7 @@ static void ask(unipool_call *call, int index, unipool_topic topic, uint64_t tim
     hang_up(call, index, UNIPOOL_GONE);
 }
 
-static void greet(int socket, int pid, void *argument) {
+static void add_neighbour(int socket, int pid, void *argument) {
   unipool_call *call = argument;
   call->sockets[call->count] = (struct pollfd){socket, POLLIN, 0};
   call->neighbours[call->count] = (unipool_neighbour){.pid = pid};
@@ -30,7 +30,7 @@ unipool_call *unipool_call_open(int ordinal) {
   unipool_call *call = malloc(sizeof *call);
   if (!call) return NULL;
   call->count = 0;
-  unipool_slots_visit(ordinal, greet, call);
+  unipool_slots_visit(ordinal, add_neighbour, call);
   return call;
 }
 
@@ -53,11 +53,11 @@ static void take_report(unipool_call *call, int index) {
   }
 }
 
-bool unipool_call_hear(unipool_call *call, uint64_t timeout, uint64_t deadline) {
+bool unipool_call_receive(unipool_call *call, uint64_t reply_by, uint64_t deadline) {
   uint64_t until = 0;
   for (int index = 0; index < call->count; index++) {
     unipool_neighbour_state state = call->neighbours[index].state;
-    if (state == UNIPOOL_SILENT) until = unipool_max(until, timeout);
+    if (state == UNIPOOL_SILENT) until = unipool_max(until, reply_by);
     if (state == UNIPOOL_TRIMMING) until = unipool_max(until, deadline);
   }
   if (!until || !unipool_socket_await(call->sockets, call->count, until)) return false;
@@ -91,12 +91,12 @@ UNIPOOL_API unipool_status unipool_adapter_call_neighbours(
   unipool_call *call = unipool_call_open(ordinal);
   if (!call) return unipool_fail_host_memory();
   uint64_t start = unipool_now();
-  uint64_t timeout = start + UNIPOOL_NEIGHBOURS_TIMEOUT;
-  while (unipool_call_hear(call, timeout, start + UNIPOOL_LONGEST_CALL)) {
+  uint64_t reply_by = start + UNIPOOL_NEIGHBOURS_TIMEOUT;
+  while (unipool_call_receive(call, reply_by, start + UNIPOOL_LONGEST_CALL)) {
     for (int index = 0; index < call->count; index++) {
       const unipool_neighbour *each = &call->neighbours[index];
       bool chosen = trimmed == UNIPOOL_TRIM_ALL || trimmed == each->pid;
-      if (chosen && each->state == UNIPOOL_COUNTED) unipool_call_trim(call, index, timeout);
+      if (chosen && each->state == UNIPOOL_COUNTED) unipool_call_trim(call, index, reply_by);
     }
   }
   for (int index = 0; index < call->count; index++) visit(&call->neighbours[index]);

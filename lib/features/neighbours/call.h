@@ -1,5 +1,4 @@
-/* The asker's end: one call to all the neighbours on a device at once, so that they share a wait.
- */
+/* The client: calls all the neighbours on a device at once, so that they share one wait. */
 #ifndef UNIPOOL_FEATURES_NEIGHBOURS_CALL_H_
 #define UNIPOOL_FEATURES_NEIGHBOURS_CALL_H_
 
@@ -7,13 +6,13 @@
 #include "lib/features/neighbours/protocol.h"
 #include "lib/features/neighbours/sockets.h"
 
-/* How long a neighbour has to answer at all, and then to find a quiet moment on its device. A
- * training step that ends in a synchronization is seldom longer. */
+/* How long a neighbour has to answer, and then for its work to finish. A training step that ends in
+ * a synchronization is seldom longer. */
 #define UNIPOOL_NEIGHBOURS_TIMEOUT UNIPOOL_SECOND
 /* The whole call, which leaves a neighbour time to unmap a large device after that. */
 #define UNIPOOL_LONGEST_CALL (3 * UNIPOOL_SECOND)
 
-/* _neighbours.py mirrors these two. */
+/* The Python package mirrors these two. */
 typedef enum unipool_neighbour_state {
   UNIPOOL_SILENT,
   UNIPOOL_COUNTED,
@@ -38,14 +37,14 @@ typedef struct unipool_call {
 /* Asks all for their counters. NULL if the host is out of memory. It needs no context. */
 unipool_call *unipool_call_open(int ordinal);
 
-/* Asks one that has been counted for its idle memory. It looks for a quiet moment until `until`. */
+/* Asks a neighbour that has reported to trim. It goes on, as its work finishes, until `until`. */
 void unipool_call_trim(unipool_call *call, int index, uint64_t until);
 
-/* Takes in the next reports. The silent are waited for until `timeout`, and those that are
- * trimming until `deadline`. False once there is nobody left to wait for. */
-bool unipool_call_hear(unipool_call *call, uint64_t timeout, uint64_t deadline);
+/* Receives the next reports. It waits for first reports until `reply_by`, and for trims until
+ * `deadline`. False once nobody is left to wait for. */
+bool unipool_call_receive(unipool_call *call, uint64_t reply_by, uint64_t deadline);
 
-/* Those that are still looking for a quiet moment stop. */
+/* Also ends the trims that are in progress. */
 void unipool_call_close(unipool_call *call);
 
 #endif /* UNIPOOL_FEATURES_NEIGHBOURS_CALL_H_ */

@@ -11,8 +11,8 @@
 #include "lib/core/support/options.h"
 #include "lib/features/neighbours/call.h"
 
-/* Between two looks at work that has yet to finish. */
-#define BREATH UNIPOOL_MILLISECOND
+/* Between two checks of unfinished work. */
+#define POLL_INTERVAL UNIPOOL_MILLISECOND
 
 typedef struct caller {
   uint64_t expires;
@@ -20,7 +20,7 @@ typedef struct caller {
   uint64_t held;        /* as it was last told */
 } caller;
 
-/* Entry 0 is the socket slot, and the callers follow. */
+/* Entry 0 is the listening socket, and the callers follow. */
 typedef struct listener {
   unipool_pool_state *pool;
   int count;
@@ -65,7 +65,7 @@ static void fill_report(unipool_pool_state *pool, unipool_report *report) {
 }
 
 /* What adapters hold outside the pool stays, since they would wait for the device to free it. */
-static bool give(unipool_pool_state *pool) {
+static bool trim_finished(unipool_pool_state *pool) {
   unipool_release_finished(pool);
   unipool_trim_to(pool, reserve_of(pool));
   return !pool->memory.pool ||
@@ -73,22 +73,23 @@ static bool give(unipool_pool_state *pool) {
 }
 
 /* Trims the idle memory beyond the reserve whose work has finished. False if more is to follow. */
-static bool try_to_give(unipool_pool_state *pool) {
+static bool try_to_trim(unipool_pool_state *pool) {
   unipool_scope scope;
   if (!unipool_background_enter(pool, &scope)) return true;
-  bool done = unipool_memory_totals(&pool->memory).reserved <= reserve_of(pool) || give(pool);
+  bool done =
+      unipool_memory_totals(&pool->memory).reserved <= reserve_of(pool) || trim_finished(pool);
   unipool_scope_leave(&scope);
   return done;
 }
 
-static void dismiss(listener *self, int index) {
+static void disconnect(listener *self, int index) {
   unipool_socket_close(self->sockets[index].fd);
   self->count--;
   self->sockets[index] = self->sockets[self->count];
   self->callers[index] = self->callers[self->count];
 }
 
-static bool admit(listener *self) {
+static bool accept_caller(listener *self) {
   int socket = unipool_socket_accept(self->sockets[0].fd);
   if (socket < 0) return false;
   if (self->count > UNIPOOL_SLOTS || !unipool_option_value(UNIPOOL_OPTION_NEIGHBOURS) ||
@@ -103,7 +104,7 @@ static bool admit(listener *self) {
 
 /* These two say whether the call goes on. */
 
-static bool tell(listener *self, int index, unipool_progress progress) {
+static bool send_report(listener *self, int index, unipool_progress progress) {
   unipool_report report;
   fill_report(self->pool, &report);
   report.progress = progress;
@@ -112,40 +113,41 @@ static bool tell(listener *self, int index, unipool_progress progress) {
   return unipool_socket_send(self->sockets[index].fd, &report, sizeof report);
 }
 
-/* One that has hung up, as it has if we were stopped meanwhile, no longer wants what it asked. */
-static bool hear(listener *self, int index) {
+/* Ignores the question of a caller that has hung up, as it may have while we were stopped. */
+static bool read_question(listener *self, int index) {
   unipool_question question;
   if (self->sockets[index].revents != POLLIN ||
       !unipool_question_receive(self->sockets[index].fd, &question)) {
     return false;
   }
-  if (question.topic == UNIPOOL_COUNTERS) return tell(self, index, UNIPOOL_DONE);
+  if (question.topic == UNIPOOL_COUNTERS) return send_report(self, index, UNIPOOL_DONE);
   self->callers[index].trims_until =
       unipool_now() + unipool_min(question.timeout, UNIPOOL_NEIGHBOURS_TIMEOUT);
   return true;
 }
 
 static void trim(listener *self) {
-  bool done = try_to_give(self->pool);
+  bool done = try_to_trim(self->pool);
   uint64_t now = unipool_now();
   for (int index = self->count; --index;) {
     uint64_t until = self->callers[index].trims_until;
     unipool_progress progress = done          ? UNIPOOL_DONE
                                 : now < until ? UNIPOOL_MORE_TO_COME
                                               : UNIPOOL_STAYED_BUSY;
-    if (until && (!tell(self, index, progress) || progress != UNIPOOL_MORE_TO_COME))
-      dismiss(self, index);
+    if (until && (!send_report(self, index, progress) || progress != UNIPOOL_MORE_TO_COME))
+      disconnect(self, index);
   }
 }
 
-/* Returns when it must look again, even if nobody speaks. */
+/* Returns when to run again if no message comes. */
 static uint64_t serve(listener *self) {
   uint64_t next = UINT64_MAX;
   bool trims = false;
   for (int index = self->count; --index;) {
     const caller *each = &self->callers[index];
-    if ((self->sockets[index].revents && !hear(self, index)) || unipool_now() >= each->expires) {
-      dismiss(self, index);
+    if ((self->sockets[index].revents && !read_question(self, index)) ||
+        unipool_now() >= each->expires) {
+      disconnect(self, index);
     } else {
       next = unipool_min(next, each->expires);
       trims |= each->trims_until != 0;
@@ -153,7 +155,7 @@ static uint64_t serve(listener *self) {
   }
   if (!trims) return next;
   trim(self);
-  return unipool_now() + BREATH;
+  return unipool_now() + POLL_INTERVAL;
 }
 
 static void *run(void *argument) {
@@ -162,8 +164,8 @@ static void *run(void *argument) {
     unipool_socket_await(self->sockets, self->count, next);
     /* The program has closed our descriptor, and may use its number for something else. */
     if (self->sockets[0].revents & ~POLLIN) return NULL;
-    /* Out of descriptors, the socket slot stays ready, and must not be polled in a tight loop. */
-    if (self->sockets[0].revents && !admit(self)) unipool_sleep(UNIPOOL_TICK);
+    /* Out of descriptors, the socket stays ready, and must not be polled in a tight loop. */
+    if (self->sockets[0].revents && !accept_caller(self)) unipool_sleep(UNIPOOL_TICK);
     if (!unipool_background_begin()) return NULL;
     next = serve(self);
     unipool_background_end();

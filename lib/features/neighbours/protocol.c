@@ -11,7 +11,7 @@ typedef struct slot_name {
   char text[96];
 } slot_name;
 
-/* Socket slots count from 1. The name before them is the turn. */
+/* Slots count from 1. Name 0 is the turn: a lock among the device's processes. */
 enum { TURN = 0 };
 static atomic_int own_slots[UNIPOOL_MAX_DEVICES];
 

@@ -1,6 +1,6 @@
-/* Where the processes on a device meet, and all that they can say to each other. Each listens at
- * the first free one of the device's socket slots. An asker connects to every socket slot and gets
- * a report; it may then ask for a trim, and gets more reports until one is final. */
+/* The messages between the processes on a device. Each listens on the first free slot, a numbered
+ * socket name. A client connects to every slot and gets a report. It may then ask for a trim, and
+ * gets more reports until one is final. */
 #ifndef UNIPOOL_FEATURES_NEIGHBOURS_PROTOCOL_H_
 #define UNIPOOL_FEATURES_NEIGHBOURS_PROTOCOL_H_
 
@@ -17,7 +17,7 @@ typedef enum unipool_topic { UNIPOOL_COUNTERS = 1, UNIPOOL_TRIM } unipool_topic;
 typedef struct unipool_question {
   uint64_t protocol;
   uint64_t topic;
-  uint64_t timeout; /* how long a trim may look for a quiet moment, in nanoseconds */
+  uint64_t timeout; /* how long a trim may wait for work to finish, in nanoseconds */
 } unipool_question;
 
 typedef enum unipool_progress {
@@ -26,7 +26,7 @@ typedef enum unipool_progress {
   UNIPOOL_STAYED_BUSY
 } unipool_progress;
 
-/* _neighbours.py mirrors it. */
+/* The Python package mirrors it. */
 typedef struct unipool_report {
   uint64_t protocol;
   uint64_t progress;
@@ -38,7 +38,7 @@ typedef struct unipool_report {
   struct {
     char name[UNIPOOL_NAME_SIZE];
     uint64_t live;
-  } owners[UNIPOOL_MAX_OWNERS + 1]; /* the last is for those who take from the pool directly */
+  } owners[UNIPOOL_MAX_OWNERS + 1]; /* the last is for unrouted libraries */
 } unipool_report;
 
 /* A device's UUID, as NVIDIA's tools write it. */
@@ -53,8 +53,8 @@ bool unipool_device_uuid_of(unipool_device_uuid *gpu, int ordinal);
 int unipool_slot_take(int ordinal);
 void unipool_slot_leave(int ordinal, int socket);
 
-/* One process at a time has a device's turn, until it closes `socket` or ends. False if another has
- * it. With nowhere to meet it is true, and `socket` is -1. */
+/* Takes the device's turn, which one process holds until it closes `socket` or ends. False if
+ * another has it. Where sockets fail it is true, and `socket` is -1. */
 bool unipool_turn_take(int ordinal, int *socket);
 
 /* Calls `met` with a connection to each of the user's other processes on the device. */

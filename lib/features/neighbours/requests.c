@@ -1,5 +1,4 @@
-/* When a process asks the others on its device for their idle memory. See
- * docs/reference/neighbours.md. */
+/* Decides when to ask the neighbours for their idle memory. See docs/reference/neighbours.md. */
 #include "lib/core/policy/features.h"
 #include "lib/core/policy/release.h"
 #include "lib/core/support/clock.h"
@@ -13,16 +12,14 @@
 /* More would crowd the rest out of the message. */
 enum { MOST_MENTIONED = 3 };
 
-/* Waits in vain take at most this part of the time, after the first. So a program that fails or
- * spills often does not wait long each time for a neighbour that is stopped or never pauses. */
+/* After the first, failed waits take at most this part of the time. So a program that often fails
+ * or spills is not slowed by a stopped or busy neighbour. */
 enum { WAITING_PART = 50 };
 
-/* The room that a newcomer wants on a small device, where UNIPOOL_ROOM_TO_START would be much of
- * it.
- */
-enum { NEWCOMERS_PART = 16 };
+/* On a small device, a starting process asks for this part instead of UNIPOOL_ROOM_TO_START. */
+enum { START_PART = 16 };
 
-/* Patience is earned from this time on. */
+/* The budget for waiting grows from this time on. */
 static _Atomic int64_t spent_until = INT64_MIN / 2;
 
 static uint64_t wait_budget(void) {
@@ -43,13 +40,13 @@ static uint64_t given_in(const unipool_call *call) {
 }
 
 /* The granules at the ends of a segment may be in the pool already. */
-static void trim_if_enough(unipool_call *call, uint64_t missing, uint64_t timeout) {
+static void trim_if_enough(unipool_call *call, uint64_t missing, uint64_t reply_by) {
   uint64_t spare = 2 * UNIPOOL_GRANULE;
   for (int index = 0; index < call->count; index++) spare += spare_of(&call->neighbours[index]);
   for (int index = 0; index < call->count && spare >= missing; index++) {
     const unipool_neighbour *neighbour = &call->neighbours[index];
     if (neighbour->state == UNIPOOL_COUNTED && spare_of(neighbour) >= UNIPOOL_GRANULE)
-      unipool_call_trim(call, index, timeout);
+      unipool_call_trim(call, index, reply_by);
   }
 }
 
@@ -57,38 +54,38 @@ static uint64_t answer_deadline(void) {
   return unipool_deadline(unipool_max(wait_budget(), SHORTEST_TIMEOUT));
 }
 
-static void note_wait_in_vain(uint64_t start) {
+static void note_failed_wait(uint64_t start) {
   uint64_t now = unipool_now();
   spent_until = (int64_t)now - (int64_t)unipool_excess(wait_budget(), now - start) * WAITING_PART;
 }
 
 static void begin(unipool_neighbour_request *request) {
-  request->timeout = answer_deadline();
+  request->reply_by = answer_deadline();
   request->deadline = unipool_deadline(UNIPOOL_LONGEST_CALL);
 }
 
-/* With no backing there is no context to measure the device in, so it goes by what is given. */
+/* With no `memory` there is no context to read free memory in, so it counts what was trimmed. */
 static bool ask(int ordinal, const unipool_memory *memory, uint64_t size,
                 unipool_neighbour_request *request) {
   if (request->over) return false;
   /* The driver rounds up, and needs a little for its page tables. */
   uint64_t wanted = unipool_round_up(size, UNIPOOL_GRANULE) + UNIPOOL_GRANULE;
   uint64_t room = memory ? unipool_memory_room(memory) : 0;
-  if (room >= wanted) return true; /* another that was short may just have let go */
+  if (room >= wanted) return true; /* another process may just have trimmed */
   if (!request->deadline) begin(request);
   uint64_t start = unipool_now();
   unipool_call *call = unipool_call_open(ordinal);
   if (!call) return false;
   for (bool goes_on = true; goes_on && room < wanted;) {
-    trim_if_enough(call, memory ? unipool_excess(size, room) : 0, request->timeout);
-    goes_on = unipool_call_hear(call, request->timeout, request->deadline);
+    trim_if_enough(call, memory ? unipool_excess(size, room) : 0, request->reply_by);
+    goes_on = unipool_call_receive(call, request->reply_by, request->deadline);
     room = memory ? unipool_memory_room(memory) : given_in(call);
   }
   bool helped = room >= wanted || given_in(call);
   unipool_call_close(call);
   request->helped |= helped;
   request->over = room < wanted;
-  if (request->over) note_wait_in_vain(start);
+  if (request->over) note_failed_wait(start);
   return helped;
 }
 
@@ -110,7 +107,7 @@ static bool make_room(const unipool_pool_state *pool, int ordinal,
   }
   uint64_t total = pool->device->total;
   uint64_t reserve = unipool_option_bytes(UNIPOOL_OPTION_RESERVE, total);
-  uint64_t size = unipool_max(reserve, unipool_min(UNIPOOL_ROOM_TO_START, total / NEWCOMERS_PART));
+  uint64_t size = unipool_max(reserve, unipool_min(UNIPOOL_ROOM_TO_START, total / START_PART));
   return could_help(pool, reserve) && ask(ordinal, &pool->memory, size, request);
 }
 
@@ -121,8 +118,7 @@ static bool reclaim(unipool_pool_state *pool, size_t size, unipool_neighbour_req
   return ask(pool->device->ordinal, &pool->memory, size, request);
 }
 
-/* Waits a bounded time for the device's turn, and gives a socket to close when it is over, or -1.
- */
+/* Waits a bounded time for the device's turn. Returns a socket whose close ends it, or -1. */
 static int await_turn(const unipool_pool_state *pool, unipool_neighbour_request *request) {
   uint64_t start = unipool_now();
   uint64_t deadline = request->gave_up_on_turn ? 0 : answer_deadline();
@@ -130,7 +126,7 @@ static int await_turn(const unipool_pool_state *pool, unipool_neighbour_request 
   while (!unipool_turn_take(pool->device->ordinal, &turn)) {
     if (unipool_pause(start, deadline)) continue;
     request->gave_up_on_turn = true;
-    note_wait_in_vain(start);
+    note_failed_wait(start);
     break;
   }
   return turn;
@@ -170,7 +166,7 @@ static void mention(const unipool_neighbour *neighbour) {
     unipool_message_append(" A process in another container");
   }
   if (neighbour->state == UNIPOOL_SILENT) {
-    unipool_message_append(" is on this card, and does not answer.");
+    unipool_message_append(" is on this GPU, and does not answer.");
     return;
   }
   unipool_message_append(" (%s) holds %s, of which %s is idle", report->program,
@@ -191,7 +187,7 @@ static void explain(const unipool_pool_state *pool) {
   unipool_call *call = unipool_call_open(pool->device->ordinal);
   if (!call) return;
   for (uint64_t deadline = unipool_deadline(SHORTEST_TIMEOUT);
-       unipool_call_hear(call, deadline, 0);) {
+       unipool_call_receive(call, deadline, 0);) {
   }
   int mentioned = 0;
   for (unipool_neighbour *next; (next = next_to_mention(call)); next->state = UNIPOOL_GONE) {
@@ -202,7 +198,7 @@ static void explain(const unipool_pool_state *pool) {
   unipool_call_close(call);
 }
 
-__attribute__((constructor)) static void join_core(void) {
+__attribute__((constructor)) static void register_feature(void) {
   unipool_features.neighbours.make_room = make_room;
   unipool_features.neighbours.apply_options = unipool_listener_start;
   unipool_features.neighbours.reclaim = reclaim;

@@ -59,7 +59,7 @@ void unipool_socket_close(int socket) {
   leave_lock();
 }
 
-static socklen_t spell(struct sockaddr_un *address, const char *name) {
+static socklen_t fill_address(struct sockaddr_un *address, const char *name) {
   size_t length = strnlen(name, sizeof address->sun_path - 1);
   *address = (struct sockaddr_un){.sun_family = AF_UNIX};
   memcpy(address->sun_path + 1, name, length);
@@ -68,13 +68,13 @@ static socklen_t spell(struct sockaddr_un *address, const char *name) {
 
 bool unipool_socket_listen(int socket, const char *name) {
   struct sockaddr_un address;
-  socklen_t size = spell(&address, name);
+  socklen_t size = fill_address(&address, name);
   return !bind(socket, (struct sockaddr *)&address, size) && !listen(socket, SOMAXCONN);
 }
 
 bool unipool_socket_connect(int socket, const char *name) {
   struct sockaddr_un address;
-  socklen_t size = spell(&address, name);
+  socklen_t size = fill_address(&address, name);
   return !connect(socket, (struct sockaddr *)&address, size);
 }
 

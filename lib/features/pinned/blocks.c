@@ -13,8 +13,8 @@ enum { PAGE = 4096 };
 
 /* Each power of two has a stream cache, under a key that is no stream's. */
 static uint64_t key_of_class(const unipool_request *request) {
-  int doublings = unipool_doublings(unipool_max(request->size, UNIPOOL_ALIGNMENT));
-  return unipool_cache_key(2 * (uint64_t)doublings, request->owner);
+  int exponent = unipool_ceil_log2(unipool_max(request->size, UNIPOOL_ALIGNMENT));
+  return unipool_cache_key(2 * (uint64_t)exponent, request->owner);
 }
 
 /* Leaves the stream cache locked. A block whose every use is known returns to anyone. */
@@ -66,7 +66,7 @@ void *unipool_adapter_host_try_alloc(size_t size, unipool_owner owner, unipool_h
   return block ? publish(block, reuse) : NULL;
 }
 
-/* A spill takes the place of idle pinned memory. Its request has just waited for the device. */
+/* Trims idle pinned memory for a spill, whose request has just waited for the device. */
 static void make_room_to_spill(unipool_pool_state *pool, size_t size) {
   unipool_memory *memory = &pool->memory;
   unipool_release_finished(pool);
@@ -78,7 +78,7 @@ static void make_room_to_spill(unipool_pool_state *pool, size_t size) {
 }
 
 static unipool_status obtain(unipool_pool_state *pool, const unipool_request *request,
-                             unipool_host_reuse reuse, bool dispensable, unipool_block **block) {
+                             unipool_host_reuse reuse, bool optional, unipool_block **block) {
   if (request->size > UNIPOOL_LARGEST_REQUEST) return UNIPOOL_OUT_OF_MEMORY;
   unipool_free_list *home;
   /* The driver refuses memory of a pool on the host as the device's side of a copy. */
@@ -91,14 +91,14 @@ static unipool_status obtain(unipool_pool_state *pool, const unipool_request *re
     make_room_to_spill(pool, request->size);
   }
   bool from_driver;
-  lookup.dispensable = dispensable;
+  lookup.optional = optional;
   UNIPOOL_TRY(unipool_slow_path(pool, cache, &lookup, block, &from_driver));
   unipool_request_count_new(pool, cache, *block, request, from_driver);
   return UNIPOOL_OK;
 }
 
 static unipool_status allocate(void **ptr, size_t size, unipool_owner owner,
-                               unipool_host_reuse reuse, int device, bool dispensable) {
+                               unipool_host_reuse reuse, int device, bool optional) {
   if (!ptr) return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "the place for the pointer is NULL");
   *ptr = unipool_adapter_host_try_alloc(size, owner, reuse);
   if (*ptr || !size) return UNIPOOL_OK;
@@ -110,9 +110,9 @@ static unipool_status allocate(void **ptr, size_t size, unipool_owner owner,
   UNIPOOL_TRY(unipool_pool_enter(pool, &scope));
   const char *interrupted = unipool_requester;
   unipool_requester = unipool_owner_name(owner);
-  unipool_status status = obtain(pool, &request, reuse, dispensable, &block);
+  unipool_status status = obtain(pool, &request, reuse, optional, &block);
   unipool_requester = interrupted;
-  if (status == UNIPOOL_OUT_OF_MEMORY && !dispensable) unipool_request_fail(pool, &request);
+  if (status == UNIPOOL_OUT_OF_MEMORY && !optional) unipool_request_fail(pool, &request);
   if (!status) {
     unipool_request_report(pool, block);
     *ptr = publish(block, reuse);
@@ -149,7 +149,7 @@ static unipool_status record_copy(unipool_block *block, unipool_stream stream, i
   if (view.capturing || view.context->serial || block->needs_marker)
     return unipool_order_note_use(order, block, &view, false);
   unipool_order_note_device(order, view.context->device);
-  if (!unipool_pending_mark_now(block, &view)) block->needs_marker = true;
+  if (!unipool_pending_record_now(block, &view)) block->needs_marker = true;
   return UNIPOOL_OK;
 }
 

@@ -49,11 +49,11 @@ static void before_fork(void) {
     unipool_heap_visit(&unipool_host_pool->heap, include, &complete);
   for (const copy *each = copies; each; each = each->next) complete &= each->pages != MAP_FAILED;
   if (!complete) unipool_warn("no room to copy pinned memory, so a forked child shares some of it");
-  unipool_table_hold_still();
+  unipool_table_lock();
 }
 
 static void finish(bool in_child) {
-  unipool_table_let_go();
+  unipool_table_unlock();
   for (copy *each; (each = copies); free(each)) {
     size_t size = each->end - each->start;
     copies = each->next;
@@ -77,5 +77,5 @@ unipool_status unipool_adapter_host_copy_for_children(void) {
 }
 
 bool unipool_adapter_inherited(const void *ptr) {
-  return UNIPOOL_PEEK(unipool_forked) && unipool_table_had(ptr);
+  return UNIPOOL_PEEK(unipool_forked) && unipool_table_contains(ptr);
 }

@@ -57,7 +57,7 @@ static CUresult allocate_on_any_node(unipool_memory *memory, unipool_segment *se
 
 static const unipool_source node_source = {allocate_on_any_node};
 
-/* As with the driver's own pinned memory. It takes no context. */
+/* Every device gets access, as with cuMemHostAlloc. It needs no context. */
 static CUresult admit_every_device(CUmemoryPool pool) {
   CUmemAccessDesc access[UNIPOOL_MAX_DEVICES];
   for (int ordinal = 0; ordinal < unipool_cuda.devices; ordinal++) {
@@ -171,7 +171,7 @@ bool unipool_adapter_host_survives_reset(void) {
 
 static unipool_status start(unipool_pool_state **pool) { return unipool_start_host(pool, 0); }
 
-__attribute__((constructor)) static void join_core(void) {
+__attribute__((constructor)) static void register_feature(void) {
   unipool_features.pinned.start = start;
   unipool_features.pinned.apply_options = apply_options;
   unipool_features.pinned.explain = explain;

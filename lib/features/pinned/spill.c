@@ -5,7 +5,7 @@
 #include "lib/core/support/options.h"
 
 /* Freeing it would wait for the device, so that is left to the next spill or trim. */
-static void give_to_host_pool(unipool_block *block) {
+static void free_to_host_pool(unipool_block *block) {
   unipool_trace_free(block, UNIPOOL_NO_STREAM);
   unipool_cache_lock(block->cache);
   unipool_count_remove(block);
@@ -18,29 +18,29 @@ static void give_to_host_pool(unipool_block *block) {
 static CUresult free_spilled(unipool_memory *memory, const unipool_segment *segment,
                              CUstream stream) {
   (void)stream;
-  give_to_host_pool(segment->handle);
+  free_to_host_pool(segment->handle);
   memory->spilled -= segment->size;
   return CUDA_SUCCESS;
 }
 
 static const unipool_source spill_source = {.free = free_spilled, .spills = true};
 
-static unipool_status borrow(unipool_pool_state *pool, const unipool_request *request,
-                             const unipool_lookup *lookup, unipool_block **block) {
+static unipool_status take_from_host_pool(unipool_pool_state *pool, const unipool_request *request,
+                                          const unipool_lookup *lookup, unipool_block **block) {
   void *ptr;
   if (unipool_adapter_host_alloc(&ptr, lookup->size, request->owner, UNIPOOL_REUSE_NEVER,
                                  request->device))
     return UNIPOOL_OUT_OF_MEMORY;
   /* Out of the table, nobody can free it as host memory. */
-  unipool_block *lent = unipool_table_claim_on_host(ptr);
-  unipool_table_remove(lent);
+  unipool_block *on_host = unipool_table_claim_on_host(ptr);
+  unipool_table_remove(on_host);
   unipool_segment segment = {.address = (uintptr_t)ptr,
                              .size = lookup->size,
                              .source = &spill_source,
                              .kind = UNIPOOL_SINGLE,
-                             .handle = lent};
+                             .handle = on_host};
   if ((*block = unipool_heap_grow(&pool->heap, &segment, lookup, false))) return UNIPOOL_OK;
-  give_to_host_pool(lent);
+  free_to_host_pool(on_host);
   return unipool_fail_host_memory();
 }
 
@@ -51,7 +51,7 @@ static unipool_status spill(unipool_pool_state *pool, const unipool_request *req
   do {
     if (spilled + lookup->size > allowed) return UNIPOOL_OUT_OF_MEMORY;
   } while (!atomic_compare_exchange_weak(&pool->memory.spilled, &spilled, spilled + lookup->size));
-  unipool_status status = borrow(pool, request, lookup, block);
+  unipool_status status = take_from_host_pool(pool, request, lookup, block);
   if (status) {
     pool->memory.spilled -= lookup->size;
   } else if (!pool->oom.spills++) {
@@ -63,4 +63,6 @@ static unipool_status spill(unipool_pool_state *pool, const unipool_request *req
   return status;
 }
 
-__attribute__((constructor)) static void join_core(void) { unipool_features.pinned.spill = spill; }
+__attribute__((constructor)) static void register_feature(void) {
+  unipool_features.pinned.spill = spill;
+}

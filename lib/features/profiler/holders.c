@@ -132,26 +132,26 @@ static void explain(unipool_pool_state *pool) {
     unipool_message_append(" To see which lines of Python hold the memory, set UNIPOOL_SITES=on.");
 }
 
-static void note_tag(const unipool_block *block, void *borne) {
+static void note_tag(const unipool_block *block, void *in_use) {
   if (unipool_block_is_live(block))
-    ((bool *)borne)[unipool_mark_tag(UNIPOOL_PEEK(block->site))] = true;
+    ((bool *)in_use)[unipool_mark_tag(UNIPOOL_PEEK(block->site))] = true;
 }
 
-static void take_census(bool *borne) {
+static void scan_tags(bool *in_use) {
   for (int number = UNIPOOL_HOST; number < UNIPOOL_MAX_DEVICES && !unipool_forked;
        number = unipool_next_number(number)) {
     unipool_pool_state *pool = unipool_pool_numbered(number);
-    if (pool) unipool_heap_visit(&pool->heap, note_tag, borne);
+    if (pool) unipool_heap_visit(&pool->heap, note_tag, in_use);
   }
 }
 
 uint32_t unipool_adapter_hold_tag(uint32_t outer, const char *name) {
-  return unipool_tag_hold(outer, name, take_census);
+  return unipool_tag_hold(outer, name, scan_tags);
 }
 
 unipool_status unipool_push_tag(const char *name) {
   if (!name || !*name) return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "a tag needs a name");
-  unipool_marks_push(name, take_census);
+  unipool_marks_push(name, scan_tags);
   return UNIPOOL_OK;
 }
 
@@ -166,6 +166,6 @@ unipool_status unipool_visit_holders(int ordinal, int depth, unipool_holder_visi
                                                                : unipool_fail_host_memory();
 }
 
-__attribute__((constructor)) static void join_core(void) {
+__attribute__((constructor)) static void register_feature(void) {
   unipool_features.profiler.explain = explain;
 }

@@ -5,11 +5,10 @@
 #include "lib/core/support/options.h"
 #include "lib/core/support/owners.h"
 
-/* With a letter and a slash for each, no more fit in a tag's text. Deeper pushes are only counted.
- */
+/* No more fit in a tag's text, at two characters each. Deeper pushes are only counted. */
 enum { DEEPEST = UNIPOOL_TAG_CAPACITY / 2 };
 
-static unipool_mark_provider *_Atomic interpreters_provider;
+static unipool_mark_provider *_Atomic mark_provider;
 
 static _Thread_local struct {
   size_t depth;
@@ -21,14 +20,14 @@ static uint32_t pushed_tag(void) {
 }
 
 static uint32_t combine(const char *owner, bool with_site) {
-  unipool_mark_provider *provider = interpreters_provider;
+  unipool_mark_provider *provider = mark_provider;
   uint32_t mark = provider ? provider(owner, with_site) : 0;
   uint32_t tag = pushed_tag();
   return tag ? unipool_mark(unipool_mark_site(mark), tag) : mark;
 }
 
 void unipool_adapter_set_mark_provider(unipool_mark_provider *provider) {
-  interpreters_provider = provider;
+  mark_provider = provider;
   unipool_features.profiler.marking = true;
 }
 
@@ -36,12 +35,12 @@ uint32_t unipool_mark_here(unipool_owner owner) {
   return combine(unipool_owner_name(owner), unipool_option_value(UNIPOOL_OPTION_SITES));
 }
 
-void unipool_marks_push(const char *name, unipool_tag_census *census) {
+void unipool_marks_push(const char *name, unipool_tag_scan *scan) {
   /* Every allocation reads the flag, and a needless write would take it from their caches. */
   if (!UNIPOOL_PEEK(unipool_features.profiler.marking)) unipool_features.profiler.marking = true;
   if (pushed.depth < DEEPEST) {
     uint32_t outer = unipool_mark_tag(combine(NULL, false));
-    pushed.tags[pushed.depth] = (uint16_t)unipool_tag_hold(outer, name, census);
+    pushed.tags[pushed.depth] = (uint16_t)unipool_tag_hold(outer, name, scan);
   }
   pushed.depth++;
 }
@@ -52,6 +51,6 @@ unipool_status unipool_pop_tag(void) {
   return UNIPOOL_OK;
 }
 
-__attribute__((constructor)) static void join_core(void) {
+__attribute__((constructor)) static void register_feature(void) {
   unipool_features.profiler.mark = unipool_mark_here;
 }

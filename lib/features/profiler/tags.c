@@ -44,23 +44,23 @@ static void vacate(uint32_t tag) {
   vacant = tag;
 }
 
-/* A block gets its tag only while that is held, so the census misses none of an unheld tag's. */
-static void sweep(unipool_tag_census *census) {
-  static bool borne[UNIPOOL_MOST_TAGS];
-  memset(borne, 0, sizeof borne);
-  census(borne);
+/* A block gets a tag only while that is held, so the scan misses no block of an unheld tag. */
+static void sweep(unipool_tag_scan *scan) {
+  static bool in_use[UNIPOOL_MOST_TAGS];
+  memset(in_use, 0, sizeof in_use);
+  scan(in_use);
   for (uint32_t tag = OVERFLOW + 1; tag <= last; tag++) {
-    if (tags[tag].holds || borne[tag]) continue;
+    if (tags[tag].holds || in_use[tag]) continue;
     tdelete(&tags[tag], &tree, compare);
     vacate(tag);
   }
   names_since_sweep = 0;
 }
 
-static uint32_t add(const char *text, unipool_tag_census *census) {
+static uint32_t add(const char *text, unipool_tag_scan *scan) {
   names_since_sweep++;
   if (!vacant && last + 1 < UNIPOOL_MOST_TAGS) vacate(++last);
-  if (!vacant && names_since_sweep >= NAMES_PER_SWEEP) sweep(census);
+  if (!vacant && names_since_sweep >= NAMES_PER_SWEEP) sweep(scan);
   uint32_t tag = vacant;
   if (!tag) return OVERFLOW;
   vacant = tags[tag].next_vacant;
@@ -70,13 +70,13 @@ static uint32_t add(const char *text, unipool_tag_census *census) {
   return OVERFLOW;
 }
 
-uint32_t unipool_tag_hold(uint32_t outer, const char *name, unipool_tag_census *census) {
+uint32_t unipool_tag_hold(uint32_t outer, const char *name, unipool_tag_scan *scan) {
   unipool_tag_text path = unipool_tag_read(outer);
   if (outer) unipool_text_append(path.text, sizeof path.text, "/");
   unipool_text_append(path.text, sizeof path.text, name);
   lock_tags();
   record **found = tfind(&(record){.text = path.text}, &tree, compare);
-  uint32_t tag = found ? (uint32_t)(*found - tags) : add(path.text, census);
+  uint32_t tag = found ? (uint32_t)(*found - tags) : add(path.text, scan);
   tags[tag].holds++;
   unlock_tags();
   return tag;

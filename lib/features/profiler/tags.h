@@ -1,5 +1,5 @@
 /* The tags in use, numbered from 1. A tag's text is its whole path, as in "request/kv cache". It
- * lives while someone holds it or a live block bears it, so a program may make tags without end. */
+ * lives while someone holds it or a live block has it, so a program may make any number. */
 #ifndef UNIPOOL_FEATURES_PROFILER_TAGS_H_
 #define UNIPOOL_FEATURES_PROFILER_TAGS_H_
 
@@ -7,13 +7,13 @@
 
 enum { UNIPOOL_MOST_TAGS = 1 << (32 - UNIPOOL_SITE_BITS), UNIPOOL_TAG_CAPACITY = 256 };
 
-/* Sets `borne[tag]` for the tag of every live block. It may take the heaps' locks. */
-typedef void unipool_tag_census(bool *borne);
+/* Sets `in_use[tag]` for the tag of every live block. It may take the heaps' locks. */
+typedef void unipool_tag_scan(bool *in_use);
 
 /* Holds the tag `name` inside `outer`. With no room for it, gives one that says so. */
-uint32_t unipool_tag_hold(uint32_t outer, const char *name, unipool_tag_census *census);
+uint32_t unipool_tag_hold(uint32_t outer, const char *name, unipool_tag_scan *scan);
 
-/* The same, with the census that the core can take. */
+/* The same, with a scan of all pools. */
 UNIPOOL_API uint32_t unipool_adapter_hold_tag(uint32_t outer, const char *name);
 UNIPOOL_API void unipool_adapter_release_tag(uint32_t tag);
 

@@ -195,8 +195,7 @@ static void write_row(const char *action, unipool_block_info block, const char *
   unlock_trace();
 }
 
-/* An empty allocation and its free, so that a reader who knows only those actions can pass over it.
- */
+/* Written as an empty allocation and its free, which readers of older formats can skip. */
 static void write_totals(int device, uint64_t reserved, uint64_t outside) {
   if (device == UNIPOOL_HOST) device = -1;
   char totals[sizeof *last_totals];
@@ -232,7 +231,7 @@ static void sample(unipool_pool_state *pool) {
   pthread_mutex_unlock(&sampling);
 }
 
-__attribute__((constructor)) static void join_core(void) {
+__attribute__((constructor)) static void register_feature(void) {
   unipool_features.profiler.apply_options = follow_option;
   unipool_features.profiler.event = write_event;
   unipool_features.profiler.sample = sample;
