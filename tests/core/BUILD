@@ -1,4 +1,5 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load(":suites.bzl", "suites")
 
 package(
     default_testonly = True,
@@ -27,38 +28,12 @@ cc_library(
     deps = ["@googletest//:gtest"],
 )
 
-# These start no threads, so ThreadSanitizer has little to find in them.
-SINGLE_THREADED = [
-    "adapters_test.cc",
-    "options_test.cc",
-    "pool_choice_test.cc",
-    "tiers_test.cc",
-]
-
-[
-    cc_test(
-        name = source.removesuffix(".cc"),
-        size = "small",
-        srcs = [source],
-        tags = ["no_tsan"] if source in SINGLE_THREADED else [],
-        deps = [
-            ":main",
-            ":support",
-            "//:unipool",
-        ],
-    )
-    for source in glob(["*_test.cc"])
-]
-
-cc_test(
-    name = "ram_limits",
-    size = "small",
-    srcs = ["ram_limits.cc"],
-    linkstatic = True,
-    tags = ["no_tsan"],
-    deps = [
-        ":main",
-        "//lib:objects",
-        "//lib:all_headers",
+suites(
+    single_threaded = [
+        "adapters_test.cc",
+        "options_test.cc",
+        "pool_choice_test.cc",
+        "segment_classes_test.cc",
     ],
+    sources = glob(["*_test.cc"]),
 )

@@ -31,7 +31,7 @@ TEST_F(Adapters, ADropLeavesACurrentStreamThatMayBeDeadAlone) {
   expect_nothing_held();
 }
 
-TEST_F(Adapters, AVisitShowsEveryByteOfEveryChunk) {
+TEST_F(Adapters, AVisitShowsEveryByteOfEverySegment) {
   void *small = alloc(1000, a);
   cycle(1, 50 * kMiB, a);
   void *large = alloc(20 * kMiB, a);

@@ -159,7 +159,7 @@ TEST_F(Cache, SmallSurvivorsStrandNoLargeBlocks) {
   }
 }
 
-TEST_F(Cache, OrphansComeBackWithNoFurtherCall) {
+TEST_F(Cache, DeferredFreesAreReusedWithNoFurtherCall) {
   unipool_onnxruntime_free(unipool_onnxruntime_alloc(100 * kMiB));
   EXPECT_TRUE(eventually([] { return fake_cuda_outstanding() == 0; }));
 }
@@ -201,7 +201,7 @@ TEST_F(Cache, ARecordOfABlocksOwnStreamDoesNotOutliveThatStream) {
   expect_nothing_held();
 }
 
-TEST_F(Cache, LendsABlockThatIsAtMostAnEighthLarger) {
+TEST_F(Cache, GivesABlockThatIsAtMostAnEighthLarger) {
   void *cached = alloc(72 * kKiB, a);
   release(cached, a);
   EXPECT_NE(alloc(73 * kKiB, a), cached);
@@ -239,7 +239,7 @@ TEST_F(Cache, WhenOffTheSanitizerSeesAWaitForEachStreamBeforeTheFree) {
   EXPECT_EQ(fake_cuda_outstanding(), 0U);
 }
 
-TEST_F(Cache, WorksWithMoreStreamsThanLanes) {
+TEST_F(Cache, WorksWithMoreStreamsThanCaches) {
   std::vector<std::pair<CUstream, void *>> all;
   for (int i = 0; i < 600; i++) {
     CUstream stream = new_stream();

@@ -1,4 +1,4 @@
-// Fences cover a second context, wait for it no longer than asked, and survive its death.
+// Markers cover a second context, wait for it no longer than asked, and survive its death.
 #include <utility>
 
 #include "tests/core/support.h"
@@ -37,7 +37,7 @@ TEST_F(Contexts, AStuckSecondContextDoesNotOutlastTheWaitOption) {
   EXPECT_TRUE(stuck.holds());
 }
 
-TEST_F(Contexts, AContextThatDiesDuringAFenceFailsNoRequest) {
+TEST_F(Contexts, AContextThatDiesDuringAWaitFailsNoRequest) {
   static CUcontext doomed;
   int nth = 1;
   for (bool more = true; more; nth++) {

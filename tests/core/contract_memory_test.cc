@@ -12,7 +12,7 @@ namespace {
 using namespace support;
 using Memory = OnDevice;
 
-std::vector<void *> fill_the_card(size_t size, CUstream stream) {
+std::vector<void *> fill_the_device(size_t size, CUstream stream) {
   std::vector<void *> blocks;
   for (wrapped_alloc next; !(next = wrap_alloc(size, 0, stream)).status;)
     blocks.push_back(next.ptr);
@@ -71,12 +71,12 @@ TEST_F(Memory, AFailureLeavesNothingReservedAndSaysWhoHoldsWhat) {
 }
 
 TEST_F(Memory, APlainAllocationFindsRoomAfterThePoolWasFull) {
-  for (void *ptr : fill_the_card(64 * kMiB, a)) release(ptr, a);
+  for (void *ptr : fill_the_device(64 * kMiB, a)) release(ptr, a);
   CUdeviceptr plain = 0;
   EXPECT_TRUE(eventually([&] { return plain || !cuMemAlloc_v2(&plain, share(0.25)); }));
 }
 
-TEST_F(Memory, ATrimReleasesWhatAnOutsiderHasFreed) {
+TEST_F(Memory, ATrimReleasesWhatAnUnroutedLibraryHasFreed) {
   CUdeviceptr theirs = 0;
   release(alloc(kKiB, a), a);
   MUST(cuMemAllocAsync(&theirs, 256 * kMiB, b));
@@ -103,7 +103,7 @@ TEST_F(Memory, ChurnDoesNotCreepAndLeavesRoomForAHugeRequest) {
 }
 
 TEST_F(Memory, TheCacheOfADeadStreamIsRecovered) {
-  std::vector<void *> blocks = fill_the_card(8 * kMiB, a);
+  std::vector<void *> blocks = fill_the_device(8 * kMiB, a);
   for (void *ptr : blocks) release(ptr, a);
   MUST(cuStreamDestroy_v2(a));
   EXPECT_EQ(wrap_alloc((blocks.size() - 4) * 8 * kMiB, 0, b).status, UNIPOOL_OK);
@@ -175,7 +175,7 @@ TEST_F(Memory, SpillServesAnOversizedRequestAndThenStops) {
   expect_nothing_held();
 }
 
-TEST_F(Memory, TheLimitCountsOutsidersAndReclaimsTheCache) {
+TEST_F(Memory, TheLimitCountsUnroutedLibrariesAndReclaimsTheCache) {
   MUST(wrap_set_option("limit", "512MiB"));
   CUdeviceptr theirs = 0;
   release(alloc(8 * kMiB, a), a);

@@ -215,9 +215,9 @@ TEST_P(Ordering, FreeFromAnotherThreadAfterTheStreamIsGone) {
   void *ptr = filled_on(a);
   read_slowly(ptr, a);
   MUST(cuStreamDestroy_v2(a));
-  CUstream heir = new_stream();
-  on_other_thread([&] { release(ptr, heir); });
-  overwrite_from(heir);
+  CUstream successor = new_stream();
+  on_other_thread([&] { release(ptr, successor); });
+  overwrite_from(successor);
 }
 
 TEST_P(Ordering, EachThreadHasItsOwnPerThreadStream) {
@@ -349,7 +349,7 @@ TEST_F(Graphs, OtherWorkLeavesAKnownCaptureIntact) {
   expect_released_with(exec);
 }
 
-TEST_F(Graphs, ACaptureThatWeHaveNotSeenSurvivesEveryFence) {
+TEST_F(Graphs, ACaptureThatWeHaveNotSeenSurvivesEveryMarkerAndWait) {
   for (unsigned flags : {0U, unsigned{CU_STREAM_NON_BLOCKING}}) {
     CUstream unseen = new_stream(flags);
     begin_capture(unseen);

@@ -1,4 +1,4 @@
-// What `idle_release` gives back while the program goes on.
+// What `idle_release` trims while the program goes on.
 #include "tests/core/support.h"
 #include "tests/fake_driver/control.h"
 
@@ -27,7 +27,7 @@ class IdleRelease : public OnDevice {
   }
 };
 
-TEST_F(IdleRelease, GivesTheCacheBackWhileTinyAllocationsGoOn) {
+TEST_F(IdleRelease, TrimsTheCacheWhileTinyAllocationsGoOn) {
   void *kept = alloc(kKiB, a);
   put(kept, 5, a);
   cycle(2, 300 * kMiB, a);
@@ -36,13 +36,13 @@ TEST_F(IdleRelease, GivesTheCacheBackWhileTinyAllocationsGoOn) {
   EXPECT_EQ(get(kept, a), 5U);
 }
 
-TEST_F(IdleRelease, GivesBackWhatLiesInTheDriversPoolWhileTinyAllocationsGoOn) {
+TEST_F(IdleRelease, TrimsWhatLiesInTheDriversPoolWhileTinyAllocationsGoOn) {
   cycle(1, share(0.8), a);
   ASSERT_EQ(stats().used, 0U);
   EXPECT_TRUE(shrinks_to(64 * kMiB, [&] { cycle(1, kKiB, a); }));
 }
 
-TEST_F(IdleRelease, GivesBackALargeChunkThatOnlyAModestBlockUses) {
+TEST_F(IdleRelease, TrimsALargeSegmentThatOnlyAModestBlockUses) {
   cycle(1, 800 * kMiB, a);
   EXPECT_TRUE(shrinks_to(32 * kMiB, [&] { cycle(1, 2 * kMiB, a); }));
 }
@@ -69,7 +69,7 @@ TEST_F(IdleRelease, LeavesASteadyLoopWhatItUsesAndTakesTheRest) {
   EXPECT_EQ(releases_during(step), 0);
 }
 
-TEST_F(IdleRelease, LeavesALoopThatHandsItsMemoryToTheDriversPoolEachStep) {
+TEST_F(IdleRelease, LeavesALoopThatFreesItsMemoryToTheDriversPoolEachStep) {
   MUST(wrap_set_option("cache", "64MiB"));
   EXPECT_EQ(releases_during([&] { cycle(1, 800 * kMiB, a); }), 0);
 }

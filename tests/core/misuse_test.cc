@@ -103,7 +103,7 @@ void after_a_write_on_a_second_stream(const std::function<void(void *, CUstream,
   next(ptr, first, second);
 }
 
-TEST(StandIn, CatchesTheReuseOfABlockWhoseOtherStreamWasNotRecorded) {
+TEST(FakeDriver, CatchesTheReuseOfABlockWhoseOtherStreamWasNotRecorded) {
   EXPECT_DEATH(after_a_write_on_a_second_stream([](void *ptr, CUstream first, CUstream) {
                  release(ptr, first);
                  put(alloc(kKiB, first), 2, first);
@@ -111,7 +111,7 @@ TEST(StandIn, CatchesTheReuseOfABlockWhoseOtherStreamWasNotRecorded) {
                "before earlier work");
 }
 
-TEST(StandIn, CatchesAnEarlyFreeAndADeadStream) {
+TEST(FakeDriver, CatchesAnEarlyFreeAndADeadStream) {
   EXPECT_DEATH(after_a_write_on_a_second_stream([](void *ptr, CUstream first, CUstream) {
                  cuMemFreeAsync(address(ptr), first);
                  cuStreamSynchronize(first);

@@ -82,7 +82,7 @@ TEST_P(Version, TheWaitIsBounded) {
   MUST(cuCtxSynchronize());
 }
 
-TEST_P(Version, ManagedMemoryMayExceedTheCard) {
+TEST_P(Version, ManagedMemoryMayExceedTheDevice) {
   setenv("UNIPOOL_POOL", "managed", 1);
   use_device();
   void *ptr = alloc(share(1.5));
@@ -111,7 +111,7 @@ TEST(Platform, AnIntegratedGpuKeepsLittleOfTheSystemsMemory) {
 class Markers : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(RefusedOrReturnedAtOnce, Markers, testing::Values(0, 2));
 
-TEST_P(Markers, AreNotWhatAFenceTrusts) {
+TEST_P(Markers, AreNotTrustedIfTheyDoNotWork) {
   set_variable("FAKE_CUDA_TEXTURES", GetParam());
   use_device();
   CUstream first = new_stream();

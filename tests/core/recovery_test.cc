@@ -32,7 +32,7 @@ TEST_F(Recovery, TwoThreadsCannotBothPassTheLimit) {
   EXPECT_GT(races, 5);
 }
 
-TEST_F(Recovery, AnOutsidersFreeInFlightDoesNotTakeTheCardPastTheLimit) {
+TEST_F(Recovery, AnUnroutedLibrarysFreeInFlightDoesNotTakeTheDevicePastTheLimit) {
   MUST(wrap_set_option("limit", "512M"));
   EXPECT_EQ(stats().limit, 512 * kMiB);
   CUdeviceptr theirs = 0;
@@ -45,7 +45,7 @@ TEST_F(Recovery, AnOutsidersFreeInFlightDoesNotTakeTheCardPastTheLimit) {
   EXPECT_LE(stats().reserved, 512 * kMiB);
 }
 
-TEST_F(Recovery, GapsInOurChunksDoNotCountAgainstTheLimit) {
+TEST_F(Recovery, GapsInOurSegmentsDoNotCountAgainstTheLimit) {
   MUST(wrap_set_option("limit", "1G"));
   alloc(4 * kKiB, a);
   EXPECT_EQ(wrap_alloc(1024 * kMiB - 4 * kKiB, 0, a).status, UNIPOOL_OK);
@@ -72,7 +72,7 @@ TEST_F(Recovery, GoesRoundAgainForWhatIsFreedMeanwhile) {
   EXPECT_TRUE(held.empty());
 }
 
-TEST_F(Recovery, ASmallRequestTakesAGapInALargeChunkRatherThanFail) {
+TEST_F(Recovery, ASmallRequestTakesAGapInALargeSegmentRatherThanFail) {
   MUST(wrap_set_option("cache", "100%"));
   void *whole = alloc(stats().device_total, a);
   Gate busy(a, 1100ms);

@@ -16,7 +16,7 @@ void *pinned(size_t size) {
   return ptr;
 }
 
-TEST(HostPlatform, AnOlderDriverPinsEachChunkOnce) {
+TEST(PinnedPlatform, AnOlderDriverPinsEachSegmentOnce) {
   set_variable("FAKE_CUDA_VERSION", 11020);
   for (size_t size : {100 * kMiB, 40 * kMiB, 12 * kMiB, 99 * kMiB}) give(pinned(size));
   EXPECT_EQ(fake_cuda_calls("cuMemHostAlloc"), 1U);
@@ -25,7 +25,7 @@ TEST(HostPlatform, AnOlderDriverPinsEachChunkOnce) {
   EXPECT_EQ(fake_cuda_outstanding(), 0U);
 }
 
-TEST(HostPlatform, RisingSizesDoNotPileUpOnAnOlderDriverWhileTheDeviceIsBusy) {
+TEST(PinnedPlatform, RisingSizesDoNotPileUpOnAnOlderDriverWhileTheDeviceIsBusy) {
   set_variable("FAKE_CUDA_VERSION", 12040);
   use_device();
   Gate gate(new_stream());
@@ -34,7 +34,7 @@ TEST(HostPlatform, RisingSizesDoNotPileUpOnAnOlderDriverWhileTheDeviceIsBusy) {
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (65 + 128) * kMiB);
 }
 
-TEST(HostPlatform, BesideASpillAChunkThatCannotGoBackServesSmallerSizes) {
+TEST(PinnedPlatform, BesideASpillASegmentThatCannotBeFreedServesSmallerSizes) {
   use_device();
   pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
   give(pinned(256 * kMiB));
@@ -43,7 +43,7 @@ TEST(HostPlatform, BesideASpillAChunkThatCannotGoBackServesSmallerSizes) {
   EXPECT_EQ(stats(UNIPOOL_HOST).reserved, (256 + 1) * kMiB);
 }
 
-TEST(HostPlatform, BesideASpillASmallRequestStrandsNoLargeChunk) {
+TEST(PinnedPlatform, BesideASpillASmallRequestStrandsNoLargeSegment) {
   use_device();
   pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
   give(pinned(512 * kMiB));
@@ -53,7 +53,7 @@ TEST(HostPlatform, BesideASpillASmallRequestStrandsNoLargeChunk) {
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (1 + 512 + 32) * kMiB);
 }
 
-TEST(HostPlatform, BesideASpillARequestThatFitsAnIdleChunkWaitsForNoFence) {
+TEST(PinnedPlatform, BesideASpillARequestThatFitsAnIdleSegmentWaitsForNoMarker) {
   use_device();
   pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
   void *idle = pinned(256 * kMiB);
@@ -66,7 +66,7 @@ TEST(HostPlatform, BesideASpillARequestThatFitsAnIdleChunkWaitsForNoFence) {
             60U);  // a poll at the device takes a few
 }
 
-TEST(HostPlatform, SharingASmallChunkIsNoReasonToSplitALargeOne) {
+TEST(PinnedPlatform, SharingASmallSegmentIsNoReasonToSplitALargeOne) {
   use_device();
   give(pinned(30 * kMiB));
   for (int lap = 0; lap < 4; lap++) give(pinned(2 * kMiB));
@@ -76,7 +76,7 @@ TEST(HostPlatform, SharingASmallChunkIsNoReasonToSplitALargeOne) {
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (512 + 64) * kMiB);
 }
 
-TEST(HostPlatform, ASmallChunkThatCannotBeCutAnewIsNoReasonToSplitALargeOne) {
+TEST(PinnedPlatform, ASmallSegmentThatCannotBeReleasedIsNoReasonToSplitALargeOne) {
   use_device();
   MUST(wrap_set_option("host_limit", "1GiB"));
   give(pinned(30 * kMiB));
@@ -88,7 +88,7 @@ TEST(HostPlatform, ASmallChunkThatCannotBeCutAnewIsNoReasonToSplitALargeOne) {
   EXPECT_EQ(unipool_host_alloc(&ptr, 512 * kMiB), UNIPOOL_OK);
 }
 
-TEST(HostPlatform, ALargeBlockStrandsNoSmallChunkUnderALimit) {
+TEST(PinnedPlatform, ALargeBlockStrandsNoSmallSegmentUnderALimit) {
   use_device();
   MUST(wrap_set_option("host_limit", "64MiB"));
   give(pinned(32 * kMiB));
@@ -97,7 +97,7 @@ TEST(HostPlatform, ALargeBlockStrandsNoSmallChunkUnderALimit) {
   EXPECT_EQ(unipool_host_alloc(&ptr, 40 * kMiB), UNIPOOL_OK);
 }
 
-TEST(HostPlatform, RoundingTakesNoRoomThatALimitLeavesForOthers) {
+TEST(PinnedPlatform, RoundingTakesNoRoomThatALimitLeavesForOthers) {
   set_variable("FAKE_CUDA_VERSION", 12040);
   use_device();
   MUST(wrap_set_option("host_limit", "400MiB"));
@@ -108,7 +108,7 @@ TEST(HostPlatform, RoundingTakesNoRoomThatALimitLeavesForOthers) {
   EXPECT_TRUE(gate.holds());
 }
 
-TEST(HostPlatform, AFullNodeIsNoShortage) {
+TEST(PinnedPlatform, AFullNodeFailsNoRequest) {
   set_variable("FAKE_CUDA_NODE_MIB", 64);
   void *near = pinned(50 * kMiB);
   void *far = pinned(50 * kMiB);
@@ -119,7 +119,7 @@ TEST(HostPlatform, AFullNodeIsNoShortage) {
   expect_nothing_held(UNIPOOL_HOST);
 }
 
-TEST(HostPlatform, ItStartsNoOtherDeviceAndEveryOneCanReachIt) {
+TEST(PinnedPlatform, ItStartsNoOtherDeviceAndEveryOneCanReachIt) {
   set_variable("FAKE_CUDA_DEVICES", 3);
   use_device(1);
   void *ptr = pinned(kKiB);
@@ -131,14 +131,14 @@ TEST(HostPlatform, ItStartsNoOtherDeviceAndEveryOneCanReachIt) {
   EXPECT_NE(pinned(kKiB), ptr);
 }
 
-TEST(HostPlatform, ASmallPairMakesNoDriverCall) {
+TEST(PinnedPlatform, ASmallPairMakesNoDriverCall) {
   give(pinned(kKiB));
   uint64_t before = fake_cuda_calls("cuCtxGetCurrent");
   for (int lap = 0; lap < 1000; lap++) give(pinned(kKiB));
   EXPECT_LT(fake_cuda_calls("cuCtxGetCurrent") - before, 100U);  // the monitor makes a few
 }
 
-TEST(HostPlatform, ABufferThatIsCopiedAgainAndAgainGathersNoEvents) {
+TEST(PinnedPlatform, ABufferThatIsCopiedAgainAndAgainGathersNoEvents) {
   use_device();
   CUstream stream = new_stream();
   void *ptr = pinned(kKiB);
@@ -148,7 +148,7 @@ TEST(HostPlatform, ABufferThatIsCopiedAgainAndAgainGathersNoEvents) {
   EXPECT_EQ(fake_cuda_calls("cuEventCreate") - fake_cuda_calls("cuEventDestroy_v2"), 1U);
 }
 
-TEST(HostPlatform, ALoopOfCopiesReusesItsEventAndDoesNotGrow) {
+TEST(PinnedPlatform, ALoopOfCopiesReusesItsEventAndDoesNotGrow) {
   use_device();
   CUstream stream = new_stream();
   for (int lap = 0; lap < 100; lap++) {
@@ -162,7 +162,7 @@ TEST(HostPlatform, ALoopOfCopiesReusesItsEventAndDoesNotGrow) {
   EXPECT_EQ(fake_cuda_calls("cuMemGetInfo_v2"), 0U);
 }
 
-TEST(HostPlatform, CopiesThatAreStillQueuedCostOneQueryEachAndAllCount) {
+TEST(PinnedPlatform, CopiesThatAreStillQueuedCostOneQueryEachAndAllCount) {
   use_device();
   CUstream slow = new_stream();
   CUstream quick = new_stream();
@@ -178,7 +178,7 @@ TEST(HostPlatform, CopiesThatAreStillQueuedCostOneQueryEachAndAllCount) {
   EXPECT_NE(pinned(kKiB), ptr);
 }
 
-TEST(HostPlatform, AForkedChildSharesPinnedMemoryUnlessItIsGivenACopy) {
+TEST(PinnedPlatform, AForkedChildSharesPinnedMemoryUnlessItIsGivenACopy) {
   auto *word = static_cast<unsigned *>(pinned(2 * kMiB));
   // A real driver maps it shared, and the fake driver does not.
   ASSERT_EQ(
@@ -198,7 +198,7 @@ TEST(HostPlatform, AForkedChildSharesPinnedMemoryUnlessItIsGivenACopy) {
   EXPECT_EQ(after_a_child_adds_one(), 1U);
 }
 
-TEST(HostPlatform, ATrimWaitsForAKernelThatNobodyRecorded) {
+TEST(PinnedPlatform, ATrimWaitsForAKernelThatNobodyRecorded) {
   use_device();
   CUstream stream = new_stream();
   void *ptr = pinned(64 * kMiB);
@@ -209,21 +209,21 @@ TEST(HostPlatform, ATrimWaitsForAKernelThatNobodyRecorded) {
   EXPECT_FALSE(gate.holds());
 }
 
-TEST(HostPlatform, ALargeBlockStartsOnAPage) {
+TEST(PinnedPlatform, ALargeBlockStartsOnAPage) {
   give(pinned(40 * kMiB));
   pinned(50 * kMiB + 300000);
   EXPECT_EQ(address(pinned(50 * kMiB)) % 4096, 0U);
 }
 
-TEST(HostPlatform, IdleMemoryPastItsBoundGoesBackUnasked) {
+TEST(PinnedPlatform, IdleMemoryPastItsBoundIsTrimmedUnasked) {
   uint64_t total = stats(UNIPOOL_HOST).device_total;
-  if (total > 128 * kKiB * kMiB) GTEST_SKIP() << "the stand-in has too few addresses";
+  if (total > 128 * kKiB * kMiB) GTEST_SKIP() << "the fake driver has too few addresses";
   give(pinned(total / 10));
   EXPECT_GE(stats(UNIPOOL_HOST).reserved, total / 10);
   EXPECT_TRUE(eventually([&] { return stats(UNIPOOL_HOST).reserved <= total / 16 + 32 * kMiB; }));
 }
 
-TEST(HostPlatform, IdleReleaseOnAnOlderDriverHoldsNoRequestUpBehindTheDevice) {
+TEST(PinnedPlatform, IdleReleaseOnAnOlderDriverHoldsNoRequestUpBehindTheDevice) {
   set_variable("FAKE_CUDA_VERSION", 12040);
   use_device();
   give(pinned(100 * kMiB));
@@ -234,7 +234,7 @@ TEST(HostPlatform, IdleReleaseOnAnOlderDriverHoldsNoRequestUpBehindTheDevice) {
   EXPECT_TRUE(gate.holds());
 }
 
-TEST(HostPlatform, ACallerThatCanDoWithoutIsRefusedAtOnce) {
+TEST(PinnedPlatform, ACallerThatCanDoWithoutIsRefusedAtOnce) {
   use_device();
   MUST(wrap_set_option("host_limit", "64M"));
   pinned(64 * kMiB);

@@ -54,7 +54,7 @@ TEST_F(Borrow, ABlockThatWasNotLentIsOverwrittenUnderTheReader) {
     drop(ptr);
     take(lender, a);
   };
-  EXPECT_DEATH(overwrite(), "stand-in driver");
+  EXPECT_DEATH(overwrite(), " driver: ");
 }
 
 TEST_F(Borrow, ALentBlockWaitsForTheBorrowersStreamAndThenComesBack) {
@@ -81,7 +81,7 @@ TEST_F(Borrow, BlockingStreamsAreCoveredWithoutBeingKnown) {
   }
 }
 
-TEST_F(Borrow, ALoanFromTheLegacyStreamToBlockingOnesNeedsNoEvent) {
+TEST_F(Borrow, LendingFromTheLegacyStreamToBlockingOnesNeedsNoEvent) {
   CUstream blocking = new_stream(0);
   unipool_adapter_stream_made(blocking, borrower, false);
   unipool_adapter_stream_made(b, lender, true);
@@ -102,7 +102,7 @@ TEST_F(Borrow, ABlockThatIsLentBackWaitsForItsOwnersOtherStreams) {
   expect_kept_from_reuse(ptr, b);
 }
 
-TEST_F(Borrow, AStreamMadeAfterTheLoanIsCovered) {
+TEST_F(Borrow, AStreamMadeAfterLendingIsCovered) {
   char *ptr = take(lender, a);
   unipool_adapter_lend(ptr, UNIPOOL_NO_STREAM, lender);
   unipool_adapter_stream_made(b, borrower, true);
@@ -196,7 +196,7 @@ TEST_F(Borrow, AHostThatRunsAheadReusesAFewBlocksAndNeverWaits) {
   EXPECT_EQ(blocks.size(), 4U);
 }
 
-TEST_F(Borrow, TheNewestLoanNeverHoldsUpTheLendersStream) {
+TEST_F(Borrow, TheNewestLentBlockNeverHoldsUpTheLendersStream) {
   unipool_adapter_stream_made(a, lender, true);
   unipool_adapter_stream_made(b, borrower, true);
   Gate gate(b);
@@ -209,7 +209,7 @@ TEST_F(Borrow, TheNewestLoanNeverHoldsUpTheLendersStream) {
   EXPECT_TRUE(gate.holds());
 }
 
-TEST_F(Borrow, MoreLoansThanAreListedStaySafe) {
+TEST_F(Borrow, MoreLentBlocksThanTheTableHoldsStaySafe) {
   std::vector<char *> blocks(5000);
   for (char *&ptr : blocks)
     unipool_adapter_lend(ptr = take(lender, a, kKiB), UNIPOOL_NO_STREAM, lender);
@@ -222,7 +222,7 @@ TEST_F(Borrow, MoreLoansThanAreListedStaySafe) {
   }
 }
 
-TEST_F(Borrow, ALoanAndItsFreeBreakNoCapture) {
+TEST_F(Borrow, LendingAndFreeingBreakNoCapture) {
   CUstream blocking = new_stream(0);
   unipool_adapter_stream_made(b, borrower, true);
   for (CUstream capturing : {b, blocking}) {

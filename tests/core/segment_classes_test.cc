@@ -1,14 +1,13 @@
-// Freed blocks keep to their own sort of request, even after an out-of-memory request has mixed
-// them.
+// Freed blocks keep to their segment class, even after running out of memory has mixed classes.
 #include "tests/core/support.h"
 #include "tests/fake_driver/control.h"
 
 namespace {
 
 using namespace support;
-using Tiers = OnDevice;
+using SegmentClasses = OnDevice;
 
-TEST_F(Tiers, ALargeBlockFromASmallChunkDoesNotReturnToSmallRequests) {
+TEST_F(SegmentClasses, ALargeBlockFromASmallSegmentDoesNotReturnToSmallRequests) {
   alloc(kKiB, b);
   alloc(stats().device_total - 32 * kMiB, b);
   void *large = alloc(20 * kMiB, a);

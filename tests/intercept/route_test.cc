@@ -109,7 +109,7 @@ TEST_F(Routed, EveryWayToAFreeKnowsOurBlocks) {
   }
 }
 
-TEST_F(Routed, ASecondFreeDoesNotTakeTheChunk) {
+TEST_F(Routed, ASecondFreeDoesNotTakeTheSegment) {
   void *first = alloc(kKiB, a);
   void *neighbour = alloc(kKiB, a);
   MUST(cuMemFreeAsync(address(first), a));

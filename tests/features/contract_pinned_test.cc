@@ -10,7 +10,7 @@
 namespace {
 
 using namespace support;
-using Host = OnDevice;
+using Pinned = OnDevice;
 
 unsigned *pinned(size_t size, unipool_host_reuse reuse = UNIPOOL_REUSE_AFTER_STREAMS) {
   return static_cast<unsigned *>(pinned_with(size, reuse));
@@ -24,7 +24,7 @@ bool overlap(const void *one, const void *other, size_t size) {
   return address(one) < address(other) + size && address(other) < address(one) + size;
 }
 
-TEST_F(Host, TheCpuAndTheDeviceSeeTheSameBytes) {
+TEST_F(Pinned, TheCpuAndTheDeviceSeeTheSameBytes) {
   void *ptr = nullptr;
   MUST(unipool_host_alloc(&ptr, 1000));
   EXPECT_EQ(address(ptr) % 256, 0U);
@@ -42,7 +42,7 @@ TEST_F(Host, TheCpuAndTheDeviceSeeTheSameBytes) {
   expect_nothing_held(UNIPOOL_HOST);
 }
 
-TEST_F(Host, SizesAreNotRoundedToPowersOfTwo) {
+TEST_F(Pinned, SizesAreNotRoundedToPowersOfTwo) {
   for (auto reuse :
        {UNIPOOL_REUSE_AFTER_STREAMS, UNIPOOL_REUSE_IN_SIZE_CLASS, UNIPOOL_REUSE_AFTER_MARKER}) {
     for (size_t size : {256 * kMiB + 1, 200 * kMiB}) give(pinned(size, reuse));
@@ -50,7 +50,7 @@ TEST_F(Host, SizesAreNotRoundedToPowersOfTwo) {
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (256 + 32) * kMiB);
 }
 
-TEST_F(Host, ABlockWaitsUntilItsCopyHasFinished) {
+TEST_F(Pinned, ABlockWaitsUntilItsCopyHasFinished) {
   using Use = std::function<void(unsigned *, CUstream)>;
   auto by_record = [](unipool_lifetime lifetime) -> Use {
     return [=](unsigned *ptr, CUstream stream) {
@@ -87,7 +87,7 @@ TEST_F(Host, ABlockWaitsUntilItsCopyHasFinished) {
   expect_nothing_held(UNIPOOL_HOST);
 }
 
-TEST_F(Host, AFinishedBlockIsUsedAgainWhileTheDeviceIsBusy) {
+TEST_F(Pinned, AFinishedBlockIsUsedAgainWhileTheDeviceIsBusy) {
   void *ptr = pinned(64 * kMiB);
   Gate gate(b);
   give(ptr, a);
@@ -96,7 +96,7 @@ TEST_F(Host, AFinishedBlockIsUsedAgainWhileTheDeviceIsBusy) {
   EXPECT_TRUE(gate.holds());
 }
 
-TEST_F(Host, ABlockWithUnknownUsesStaysInItsSizeClassUntilAFence) {
+TEST_F(Pinned, ABlockWithUnknownUsesStaysInItsSizeClassUntilAMarkerPasses) {
   MUST(wrap_set_option("wait", "10ms"));
   void *in_class = pinned(64 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS);
   void *released = pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_MARKER);
@@ -110,7 +110,7 @@ TEST_F(Host, ABlockWithUnknownUsesStaysInItsSizeClassUntilAFence) {
   EXPECT_EQ(pinned(63 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS), in_class);
 }
 
-TEST_F(Host, RisingSizesInTwoClassesDoNotPileUpWhileTheDeviceIsBusy) {
+TEST_F(Pinned, RisingSizesInTwoClassesDoNotPileUpWhileTheDeviceIsBusy) {
   Gate gate(a);
   for (size_t size = 65 * kMiB; size <= 128 * kMiB; size += 3 * kMiB) {
     void *first = pinned(size, UNIPOOL_REUSE_IN_SIZE_CLASS);
@@ -121,20 +121,20 @@ TEST_F(Host, RisingSizesInTwoClassesDoNotPileUpWhileTheDeviceIsBusy) {
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, 2 * kMiB * (128 + 32));
 }
 
-TEST_F(Host, RisingMediumSizesDoNotPileUp) {
+TEST_F(Pinned, RisingMediumSizesDoNotPileUp) {
   for (size_t size = kMiB + 4 * kKiB; size <= 2 * kMiB; size += 4 * kKiB) {
     for (size_t times : {1, 2, 4}) give(pinned(times * size, UNIPOOL_REUSE_IN_SIZE_CLASS));
   }
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, 64 * kMiB);
 }
 
-TEST_F(Host, RisingSizesInOneClassAreNotRoundedWhileTheDeviceIsIdle) {
+TEST_F(Pinned, RisingSizesInOneClassAreNotRoundedWhileTheDeviceIsIdle) {
   for (size_t size = 129 * kMiB; size < 160 * kMiB; size += 3 * kMiB)
     give(pinned(size, UNIPOOL_REUSE_IN_SIZE_CLASS));
   EXPECT_LT(stats(UNIPOOL_HOST).reserved_peak, 256 * kMiB);
 }
 
-TEST_F(Host, RisingSizesDoNotPileUpBesideAnotherFrameworksChunks) {
+TEST_F(Pinned, RisingSizesDoNotPileUpBesideAnotherFrameworksSegments) {
   Gate gate(a);
   for (size_t size = 65 * kMiB; size <= 128 * kMiB; size += 3 * kMiB) {
     give(pinned(512 * kMiB));
@@ -145,7 +145,7 @@ TEST_F(Host, RisingSizesDoNotPileUpBesideAnotherFrameworksChunks) {
   EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (512 + 64 + 2 * 128) * kMiB);
 }
 
-TEST_F(Host, AGraphKeepsTheBlockThatItCopiesFrom) {
+TEST_F(Pinned, AGraphKeepsTheBlockThatItCopiesFrom) {
   for (bool recorded : {false, true}) {
     unsigned *source = pinned(kKiB);
     void *result = alloc(kKiB, a);
@@ -169,13 +169,13 @@ TEST_F(Host, AGraphKeepsTheBlockThatItCopiesFrom) {
   }
 }
 
-TEST_F(Host, LargeBlocksStartOnAPage) {
+TEST_F(Pinned, LargeBlocksStartOnAPage) {
   for (size_t size : {kMiB + 1, 3 * kMiB + 512, 11 * kMiB + 1, 11 * kMiB + 1, 2 * kMiB}) {
     EXPECT_EQ(address(pinned(size)) % 4096, 0U) << size;
   }
 }
 
-TEST_F(Host, RaggedBatchesHoldLittleMoreThanIsLive) {
+TEST_F(Pinned, RaggedBatchesHoldLittleMoreThanIsLive) {
   std::mt19937 random(1);
   std::vector<void *> batches(6);
   for (size_t index = 0; index < 100; index++) {
@@ -186,7 +186,7 @@ TEST_F(Host, RaggedBatchesHoldLittleMoreThanIsLive) {
   EXPECT_LE(held.reserved_peak, held.allocated_peak * 5 / 4);
 }
 
-TEST_F(Host, ALimitIsKeptAndNamedWithTheHolders) {
+TEST_F(Pinned, ALimitIsKeptAndNamedWithTheHolders) {
   MUST(wrap_set_option("host_limit", "100MiB"));
   give(pinned(90 * kMiB), a);
   void *kept = pinned(60 * kMiB);
@@ -204,7 +204,7 @@ TEST_F(Host, ALimitIsKeptAndNamedWithTheHolders) {
   expect_nothing_held(UNIPOOL_HOST);
 }
 
-TEST_F(Host, IdleReleaseAndTrimmingEverythingGiveItBack) {
+TEST_F(Pinned, IdleReleaseAndTrimmingEverythingReturnItToTheSystem) {
   give(pinned(64 * kMiB));
   MUST(unipool_adapter_trim_devices());
   EXPECT_GT(stats(UNIPOOL_HOST).reserved, 0U);
@@ -215,7 +215,7 @@ TEST_F(Host, IdleReleaseAndTrimmingEverythingGiveItBack) {
   EXPECT_TRUE(eventually([] { return stats(UNIPOOL_HOST).reserved == 0; }));
 }
 
-TEST_F(Host, EachKindOfPointerIsRefusedByTheOtherFree) {
+TEST_F(Pinned, EachKindOfPointerIsRefusedByTheOtherFree) {
   void *on_host = pinned(kKiB);
   void *on_device = alloc(kKiB);
   EXPECT_EQ(wrap_free(on_host, a), UNIPOOL_INVALID_POINTER);
@@ -231,7 +231,7 @@ TEST_F(Host, EachKindOfPointerIsRefusedByTheOtherFree) {
   EXPECT_EQ(wrap_alloc(1, UNIPOOL_HOST, a).status, UNIPOOL_INVALID_DEVICE);
 }
 
-TEST_F(Host, SpilledMemoryIsItsOwnersAndTakesThePlaceOfIdlePinnedMemory) {
+TEST_F(Pinned, SpilledMemoryIsItsOwnersAndTakesThePlaceOfIdlePinnedMemory) {
   MUST(wrap_set_option("limit", "32MiB"));
   MUST(wrap_set_option("spill", "1GiB"));
   give(pinned(64 * kMiB));
@@ -250,7 +250,7 @@ TEST_F(Host, SpilledMemoryIsItsOwnersAndTakesThePlaceOfIdlePinnedMemory) {
   expect_nothing_held(UNIPOOL_HOST);
 }
 
-TEST_F(Host, AForkedChildCanBeGivenItsOwnCopy) {
+TEST_F(Pinned, AForkedChildCanBeGivenItsOwnCopy) {
   MUST(unipool_adapter_host_copy_for_children());
   unsigned *small = pinned(kKiB);
   unsigned *large = pinned(11 * kMiB + 512);

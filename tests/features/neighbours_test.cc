@@ -79,7 +79,7 @@ class Process : public Line {
 class Neighbours : public testing::Test {
  protected:
   Neighbours() {
-    setenv("FAKE_CUDA_CARD", ("/proc/self/fd/" + std::to_string(memfd_create("card", 0))).c_str(),
+    setenv("FAKE_CUDA_CARD", ("/proc/self/fd/" + std::to_string(memfd_create("device", 0))).c_str(),
            1);
   }
 };
@@ -91,7 +91,7 @@ bool fits(size_t size) {
   return result.ptr;
 }
 
-// After a wait in vain the next is short, and a neighbour on a crowded host may miss it.
+// After a failed wait the next is short, and a neighbour on a crowded host may miss it.
 bool soon_fits(size_t size) {
   return eventually([size] { return fits(size); });
 }
@@ -111,7 +111,7 @@ void hold_idle(Line parent) {
   parent.pass();
 }
 
-TEST_F(Neighbours, TakeTurnsAtMostOfTheCard) {
+TEST_F(Neighbours, TakeTurnsAtMostOfTheDevice) {
   auto laps = [](Line other) {
     void *kept = alloc(kKiB);
     for (unsigned lap = 0; lap < 20; lap++) {
@@ -154,9 +154,9 @@ TEST_F(Neighbours, ABusyOneKeepsWhatItsWorkMayTouchAndIsNotHeldUp) {
     stats();
     Gate busy(stream);
     cache_most(stream);
-    uint64_t fences = fake_cuda_calls("cuMemAlloc_v2");
+    uint64_t synchronizations = fake_cuda_calls("cuMemAlloc_v2");
     parent.pass();
-    EXPECT_EQ(fake_cuda_calls("cuMemAlloc_v2"), fences);
+    EXPECT_EQ(fake_cuda_calls("cuMemAlloc_v2"), synchronizations);
     EXPECT_GE(stats().reserved, 1300 * kMiB);
     busy.open();
     parent.pass();
@@ -171,7 +171,7 @@ TEST_F(Neighbours, ABusyOneKeepsWhatItsWorkMayTouchAndIsNotHeldUp) {
   other.say();
 }
 
-TEST_F(Neighbours, ABusyOneGivesWhatIsFencedAtOnceAndTheRestAtAQuietMoment) {
+TEST_F(Neighbours, ABusyOneGivesWhatHasFinishedAtOnceAndTheRestAtAQuietMoment) {
   Process other([](Line parent) {
     CUstream stream = new_stream();
     EXPECT_TRUE(fits(1900 * kMiB));
@@ -199,7 +199,7 @@ TEST_F(Neighbours, AStoppedOneIsNamedAndDoesNotTrimForAnAskerThatHasGone) {
   other.stop();
   EXPECT_FALSE(fits(kMost));
   EXPECT_MENTIONS(unipool_last_error(),
-                  std::to_string(other.pid()) + " is on this card, and does not");
+                  std::to_string(other.pid()) + " is on this GPU, and does not");
   other.resume();
   other.pass();
   EXPECT_TRUE(soon_fits(kMost));
@@ -235,7 +235,7 @@ TEST_F(Neighbours, AreLeftAloneByARequestThatTheyCannotHelp) {
   other.say();
 }
 
-TEST_F(Neighbours, OfTwoThatAreShortTogetherOneWins) {
+TEST_F(Neighbours, OfTwoThatRunOutTogetherOneWins) {
   static const uint64_t laps = variable_or("NEIGHBOURS_LAPS", 100);
   auto race = [](Line parent) {
     for (uint64_t lap = 0; lap < laps; lap++) {

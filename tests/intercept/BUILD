@@ -1,0 +1,3 @@
+load("//tests/core:suites.bzl", "suites")
+
+suites(sources = glob(["*_test.cc"]))
