@@ -6,8 +6,8 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-FAKE_DRIVER = {"LD_LIBRARY_PATH": str(ROOT / ".cache/stand_in")}  # tools/test puts it there
-FAKE_DRIVER_LIBRARY = ROOT / ".cache/stand_in/libcuda.so.1"
+FAKE_DRIVER = {"LD_LIBRARY_PATH": str(ROOT / ".cache/fake_libraries")}  # tools/test puts it there
+FAKE_DRIVER_LIBRARY = ROOT / ".cache/fake_libraries/libcuda.so.1"
 MiB = 1 << 20
 GiB = 1 << 30
 
@@ -17,7 +17,7 @@ def torch_on_fake_driver(version="2.16.0"):
 
     Kernels do nothing. Copies, such as clone(), work, and the driver checks their order.
     """
-    runtime = ROOT / f".cache/stand_in/torch-{version}"
+    runtime = ROOT / f".cache/fake_libraries/torch-{version}"
     return {
         "LD_LIBRARY_PATH": f"{runtime}:{FAKE_DRIVER['LD_LIBRARY_PATH']}",
         "PYTHONPATH": str(ROOT / ".cache/torch" / version),

@@ -1,4 +1,5 @@
-/* Routing, for the bundled adapters. It may change in any release. See docs/routing.md. */
+/* Routing, for the bundled adapters. It may change in any release. See docs/reference/routing.md.
+ */
 #ifndef UNIPOOL_INTERCEPT_ROUTE_H_
 #define UNIPOOL_INTERCEPT_ROUTE_H_
 

@@ -66,7 +66,7 @@ TEST_F(Adapters, TheDriverIsDescribed) {
   MUST(unipool_adapter_describe_device(0, name, sizeof name, &total, &has_pools));
   EXPECT_EQ(std::make_tuple(version, devices, has_pools, total),
             std::make_tuple(13000, 1, 1, 2048 * kMiB));
-  EXPECT_STREQ(name, "Stand-i");
+  EXPECT_STREQ(name, "Fake GP");
   EXPECT_STREQ(unipool_adapter_option_name(0), "limit");
   EXPECT_EQ(unipool_adapter_option_name(1000), nullptr);
 }

@@ -102,10 +102,10 @@ TEST_F(AutomaticPool, TakesBackWhatAUserOfTheDefaultOneHasFreedAndNeverWaitedFor
   }
 }
 
-TEST_F(AutomaticPool, AcceptsTheDefaultOneBeingNamedLate) {
+TEST_F(AutomaticPool, CannotChangeOnceInUse) {
   alloc(kKiB, a);
-  EXPECT_EQ(wrap_set_option("pool", "default"), UNIPOOL_OK);
-  EXPECT_EQ(wrap_set_option("pool", "managed"), UNIPOOL_INVALID_ARGUMENT);
+  EXPECT_EQ(wrap_set_option("pool", "auto"), UNIPOOL_OK);
+  EXPECT_EQ(wrap_set_option("pool", "default"), UNIPOOL_INVALID_ARGUMENT);
 }
 
 }  // namespace

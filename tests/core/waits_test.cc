@@ -93,6 +93,60 @@ TEST_F(BusyDevice, AStreamForEachTaskDoesNotPileMemoryUp) {
   EXPECT_EQ(stats().retries, 0U);
 }
 
+TEST_F(BusyDevice, AStreamBeyondThePrivateOnesSplitsItsOwnMemory) {
+  Gate stuck(b, 10s);
+  for (int count = 0; count < 16; count++) {
+    CUstream stream = new_stream();
+    cycle(1, 33 * kMiB, stream);
+    alloc(32 * kMiB, stream);
+  }
+  uint64_t before = stats().reserved;
+  for (size_t size = 200; size > 180; size--) cycle(1, size * kMiB, a);
+  EXPECT_LE(stats().reserved_peak, before + 224 * kMiB);
+  EXPECT_TRUE(stuck.holds());
+}
+
+// Its stream is always behind, so that its latest free has never finished.
+TEST_F(BusyDevice, AThreadThatKeepsFreeingDoesNotStarveAWaitingRequest) {
+  std::atomic<bool> done = false;
+  Gate running = free_behind_a_gate(share(0.7), a);
+  std::thread loop([&] {
+    use_device();
+    for (size_t step = 0; !done; step++) {
+      running = free_behind_a_gate((70 + step % 7) * kMiB, a);
+      std::this_thread::sleep_for(2ms);
+    }
+    running.open();
+  });
+  EXPECT_EQ(wrap_alloc(share(0.5), 0, b).status, UNIPOOL_OK);
+  done = true;
+  loop.join();
+}
+
+TEST_F(BusyDevice, AnotherUsersReusePoliciesDoNotGiveUsConfinedMemory) {
+  Gate reading = free_behind_a_gate(share(0.3), a);
+  unipool_pool pool = nullptr;
+  MUST(unipool_get_pool(&pool, 0));
+  int on = 1;
+  MUST(cuMemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC, &on));
+  write_all(alloc(share(0.3), b), share(0.3), b);
+  EXPECT_GE(stats().reserved, 2 * share(0.3));
+}
+
+TEST_F(BusyDevice, ARequestWaitsForAGraphThatDiesWithItsLaunch) {
+  const size_t most = share(0.6);
+  begin_capture(a);
+  cycle(1, most, a);
+  CUgraphExec exec = end_capture(a);
+  Gate launch(a, 10s);
+  auto ending = std::async(std::launch::async, [&] {
+    std::this_thread::sleep_for(200ms);
+    MUST(cuGraphExecDestroy(exec));
+    launch.open();
+  });
+  EXPECT_EQ(wrap_alloc(most, 0, a).status, UNIPOOL_OK);
+}
+
 TEST_F(BusyDevice, ARequestThatNoWaitCanHelpFailsAtOnce) {
   alloc(share(0.5), a);
   Gate stuck(b, 10s);

@@ -9,7 +9,7 @@
 //   FAKE_CUDA_EXPORTS (1; with 0 no pool can be exportable)
 //   FAKE_CUDA_CONTEXT_MIB (0; what the first context takes of device 0)
 //   FAKE_CUDA_CARD and FAKE_CUDA_FIRST_CARD: see card.cc
-// It aborts, with a line that starts "stand-in driver:", on anything that a real driver would leave
+// It aborts, with a line that starts "fake driver:", on anything that a real driver would leave
 // undefined: above all, on a use of any byte that is not ordered after the use before it.
 // Releasing freed memory counts as a write of every byte, since the pool may then remap or trim it.
 #ifndef UNIPOOL_TESTS_FAKE_DRIVER_CONTROL_H_

@@ -75,7 +75,7 @@ const Settings &settings() {
 void violation(const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  fputs("stand-in driver: ", stderr);
+  fputs("fake driver: ", stderr);
   vfprintf(stderr, format, arguments);
   fputc('\n', stderr);
   va_end(arguments);
@@ -198,7 +198,7 @@ CUresult cuDeviceGetCount(int *count) {
 
 CUresult cuDeviceGetName(char *name, int capacity, CUdevice device) {
   FAKE_CALL(0);
-  snprintf(name, capacity, "Stand-in GPU");
+  snprintf(name, capacity, "Fake GPU");
   return check_device(device);
 }
 

@@ -1,6 +1,6 @@
 """Builds what each PyTorch wheel under .cache/torch needs to start on the fake driver.
 
-The libraries go in .cache/stand_in/torch-VERSION, and need the driver to be in .cache/stand_in.
+The libraries go in .cache/fake_libraries/torch-VERSION, and need the driver to be in .cache/fake_libraries.
 """
 
 import re
@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-LIBRARIES = ROOT / ".cache/stand_in"
+LIBRARIES = ROOT / ".cache/fake_libraries"
 NVIDIA = r"_*(?:cu[A-Z]|cu(?:da|blas|dnn|fft|pti|rand|solver|sparse)|nccl|nvrtc|nvshmem)"
 # CUPTI's stubs fail instead of aborting, since the profiler then goes on without it.
 STUB = """#include <cstdio>

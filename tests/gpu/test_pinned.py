@@ -1,4 +1,4 @@
-"""Pinned host memory in each framework. PyTorch's part also runs on the stand-in."""
+"""Pinned host memory in each framework. PyTorch's part also runs on the fake driver."""
 
 import ctypes
 import gc

@@ -1,6 +1,6 @@
 """PyTorch's memory API. Every test passes on the native allocator too.
 
-None needs a kernel, so tests/python/test_torch_allocator.py also runs them on the stand-in.
+None needs a kernel, so tests/python/test_torch_allocator.py also runs them on the fake driver.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """PyTorch's private pools: graphs and MemPools. The native allocator is the control.
 
-None needs a kernel, so tests/python/test_torch_allocator.py also runs them on the stand-in.
+None needs a kernel, so tests/python/test_torch_allocator.py also runs them on the fake driver.
 """
 
 import contextlib

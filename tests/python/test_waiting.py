@@ -12,7 +12,7 @@ from helpers import FAKE_DRIVER, ROOT, MiB, driver, torch_on_fake_driver, use_de
 from native_rule import Gate
 
 import unipool
-from unipool import _core
+from unipool import _core, pinned
 
 MOST = 1200 * MiB  # of 2048
 
@@ -38,6 +38,9 @@ def torch_storage():
 
 
 def trim():
+    """The host pool has a wait of its own, which the same Ctrl-C must prevent."""
+    use_device()
+    pinned.free(pinned.allocate(MiB, 0, pinned.AFTER_ALL_WORK, 0))
     return unipool.trim
 
 

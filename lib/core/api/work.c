@@ -44,24 +44,29 @@ void unipool_adapter_leave_stream(unipool_stream stream, unipool_owner owner) {
   }
 }
 
-static unipool_status trim(int ordinal) {
+static unipool_status trim(int ordinal, bool *interrupted) {
   unipool_pool_state *pool;
   unipool_scope scope;
   UNIPOOL_TRY(unipool_start_and_enter(&pool, ordinal, &scope));
-  unipool_status status = unipool_recovery_trim(pool);
+  unipool_status status = unipool_recovery_trim(pool, interrupted);
   unipool_scope_leave(&scope);
   return status;
 }
 
-unipool_status unipool_adapter_trim_devices(void) {
-  for (int ordinal = 0; ordinal < UNIPOOL_MAX_DEVICES && !unipool_forked; ordinal++) {
-    if (unipool_pool_started(ordinal)) UNIPOOL_TRY(trim(ordinal));
+/* One Ctrl-C ends the whole trim, and not only the wait for one pool. */
+static unipool_status trim_all(bool devices, bool host) {
+  bool interrupted = false;
+  if (unipool_forked) return UNIPOOL_OK;
+  for (int ordinal = 0; devices && ordinal < UNIPOOL_MAX_DEVICES && !interrupted; ordinal++) {
+    if (unipool_pool_started(ordinal)) UNIPOOL_TRY(trim(ordinal, &interrupted));
   }
-  return UNIPOOL_OK;
+  return host && unipool_host_pool && !interrupted ? trim(UNIPOOL_HOST, &interrupted) : UNIPOOL_OK;
 }
 
+unipool_status unipool_adapter_trim_devices(void) { return trim_all(true, false); }
+
 unipool_status unipool_trim(int device) {
-  if (device != UNIPOOL_ALL_DEVICES && device != UNIPOOL_HOST) return trim(device);
-  if (device == UNIPOOL_ALL_DEVICES) UNIPOOL_TRY(unipool_adapter_trim_devices());
-  return unipool_host_pool && !unipool_forked ? trim(UNIPOOL_HOST) : UNIPOOL_OK;
+  bool interrupted;
+  if (device != UNIPOOL_ALL_DEVICES && device != UNIPOOL_HOST) return trim(device, &interrupted);
+  return trim_all(device == UNIPOOL_ALL_DEVICES, true);
 }

@@ -20,14 +20,19 @@ static bool shares_a_segment(const unipool_pool_state *pool, size_t size) {
   return totals.reserved - totals.used < 2 * UNIPOOL_GRANULE;
 }
 
-/* The driver can place large blocks only if each is freed to it before the next request. */
-static bool driver_places(const unipool_pool_state *pool, const unipool_lookup *lookup) {
-  return pool->memory.pool &&
-         (!lookup->home || lookup->home->kind == UNIPOOL_FOR_ANYONE ||
-          (unipool_lookup_is_on_a_stream(lookup) && unipool_pool_confines(pool)));
+static bool can_confine(unipool_pool_state *pool, const unipool_lookup *lookup) {
+  return unipool_pool_confines(pool) && (pool->memory.confining < UNIPOOL_PRIVATE_STREAMS ||
+                                         unipool_confined_for(&pool->memory, lookup));
 }
 
-static unipool_segment exact_segment(const unipool_pool_state *pool, const unipool_lookup *lookup) {
+/* The driver can place large blocks only if each is freed to it before the next request. */
+static bool driver_places(unipool_pool_state *pool, const unipool_lookup *lookup) {
+  return pool->memory.pool &&
+         (!lookup->home || lookup->home->kind == UNIPOOL_FOR_ANYONE ||
+          (unipool_lookup_is_on_a_stream(lookup) && can_confine(pool, lookup)));
+}
+
+static unipool_segment exact_segment(unipool_pool_state *pool, const unipool_lookup *lookup) {
   unipool_segment segment = {.size = lookup->size,
                              .source = lookup->source ? lookup->source : pool->memory.source};
   segment.kind = !unipool_pool_may_reuse(pool, lookup)   ? UNIPOOL_SINGLE

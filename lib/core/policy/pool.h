@@ -17,6 +17,7 @@ typedef struct unipool_settings {
 /* The state of growth.c and release.c. */
 typedef struct unipool_slow_path_state {
   pthread_mutex_t lock;
+  atomic_int waiting; /* threads that wait for the GPU in order to release memory */
   uint64_t next_poll;
   uint64_t reserved;          /* under a limit, after the pool last grew */
   _Atomic uint64_t most_used; /* by us, since the monitor last looked */

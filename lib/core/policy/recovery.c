@@ -30,18 +30,26 @@ static uint64_t idle_at_the_driver(unipool_pool_state *pool) {
 /* As natively, it waits only if that can free something. `size` is what gaps would have to
  * serve. */
 static bool is_worth_a_wait(unipool_pool_state *pool, size_t size) {
-  return pool->order.pending.bytes || pool->memory.confining ||
-         unipool_pool_in_free_lists(pool) >= size || unipool_heap_has_empty_segment(&pool->heap) ||
-         idle_at_the_driver(pool);
+  return pool->order.pending.bytes || pool->memory.confining || pool->order.captures.held ||
+         pool->heap.idle[UNIPOOL_FOR_A_GRAPH] || unipool_pool_in_free_lists(pool) >= size ||
+         unipool_heap_has_empty_segment(&pool->heap) || idle_at_the_driver(pool);
 }
 
 static unipool_wait_result wait_and_release(unipool_pool_state *pool, size_t size,
                                             uint64_t deadline) {
   unipool_collect_and_merge(pool);
   if (!is_worth_a_wait(pool, size)) return (unipool_wait_result){0};
-  unipool_wait_result waited = unipool_wait(unipool_pool_devices(pool), deadline);
+  /* Under the lock, so that nothing is still being confined when the wait starts. */
+  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  pool->slow_path.waiting++;
+  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  uint64_t devices = unipool_pool_devices(pool);
+  unipool_wait_result waited = unipool_wait(devices, deadline);
   unipool_collect(pool, true);
-  unipool_release(pool, waited.passed, UNIPOOL_GRAPH_INPUTS);
+  /* The wait did not cover a device that has joined since. */
+  if (devices == unipool_pool_devices(pool))
+    unipool_release(pool, waited.passed, UNIPOOL_GRAPH_INPUTS);
+  pool->slow_path.waiting--;
   if (waited.result) return waited;
   unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
   unipool_free_segments(pool, UNIPOOL_PLAIN_TOO);
@@ -80,14 +88,6 @@ static bool ask_neighbours(recovery *now) {
          unipool_features.neighbours.reclaim(now->pool, now->size, &now->request);
 }
 
-/* A hopeless last try would map the rest of the device only to unmap it. */
-static bool ask_neighbours_if_hopeless(recovery *now) {
-  const unipool_memory *memory = &now->pool->memory;
-  unipool_totals totals = unipool_memory_totals(memory);
-  uint64_t idle = unipool_pool_idle(now->pool) + totals.reserved - totals.used;
-  return now->size > idle + unipool_memory_room(memory) && ask_neighbours(now);
-}
-
 /* What they free is taken in the next round, in which the neighbours' memory may be enough. */
 static bool ask_program(recovery *now) {
   const unipool_counters *counters = &now->pool->counters;
@@ -106,7 +106,6 @@ static const struct {
     {take_what_has_finished, UNIPOOL_IF_ROOM, true},
     {wait_for_the_rest, UNIPOOL_IF_ROOM, true},
     {ask_adapters, UNIPOOL_IF_ROOM},
-    {ask_neighbours_if_hopeless, UNIPOOL_IF_ROOM},
     {trim_driver_pool, UNIPOOL_LAST_TRY, true},
     {ask_neighbours, UNIPOOL_LAST_TRY},
     {ask_program, UNIPOOL_IF_ROOM},
@@ -160,8 +159,10 @@ static void trim_for_unrouted(unipool_pool_state *pool) {
   unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
 }
 
-unipool_status unipool_recovery_trim(unipool_pool_state *pool) {
-  CUresult result = wait_and_release(pool, SIZE_MAX, unipool_deadline(UINT64_MAX)).result;
+unipool_status unipool_recovery_trim(unipool_pool_state *pool, bool *interrupted) {
+  unipool_wait_result waited = wait_and_release(pool, SIZE_MAX, unipool_deadline(UINT64_MAX));
+  CUresult result = waited.result;
+  *interrupted = waited.interrupted;
   /* Natively, freeing pinned memory waits for kernels that nobody has recorded. */
   if (!result || !pool->memory.on_the_host) UNIPOOL_TRY(unipool_trim_to(pool, 0));
   if (!result) trim_for_unrouted(pool);

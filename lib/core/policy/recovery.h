@@ -9,6 +9,6 @@ unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_re
                                void *argument);
 
 /* Waits for the device if that can free anything, and trims all idle memory. */
-unipool_status unipool_recovery_trim(unipool_pool_state *pool);
+unipool_status unipool_recovery_trim(unipool_pool_state *pool, bool *interrupted);
 
 #endif /* UNIPOOL_CORE_POLICY_RECOVERY_H_ */

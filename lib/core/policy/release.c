@@ -50,7 +50,11 @@ static void release_if_long_idle(unipool_pool_state *pool, unipool_confined *con
 /* Confines the list's empty segments. With `marks`, it first sets a marker behind their work. */
 static void confine(unipool_pool_state *pool, unipool_free_list *list, bool marks) {
   uint32_t epoch;
-  if (!UNIPOOL_PEEK(list->whole_segments) || !unipool_pool_confines(pool)) return;
+  /* One more free on the private stream would keep all its memory from a request that is waiting.
+   */
+  if (!UNIPOOL_PEEK(list->whole_segments) || !unipool_pool_confines(pool) ||
+      pool->slow_path.waiting)
+    return;
   unipool_block *whole =
       unipool_heap_take_segments(&pool->heap, list, can_be_confined, UINT64_MAX, &epoch);
   if (whole) release_if_long_idle(pool, unipool_confined_find(&pool->memory, list, epoch), marks);
@@ -125,6 +129,16 @@ void unipool_release_finished(unipool_pool_state *pool) {
   unipool_release(pool, unipool_marker_poll(unipool_pool_devices(pool)), UNIPOOL_GAPS);
 }
 
+/* Gives the latest stamp that has passed, or 0 if the device was busy a moment ago. */
+static uint64_t poll_device(unipool_pool_state *pool, bool always) {
+  uint64_t now = unipool_now();
+  if (!always && now < pool->slow_path.next_poll) return 0;
+  uint64_t stamp = unipool_stamp();
+  uint64_t passed = unipool_marker_poll(unipool_pool_devices(pool));
+  pool->slow_path.next_poll = passed > stamp ? 0 : now + UNIPOOL_BETWEEN_POLLS;
+  return passed;
+}
+
 static void confine_all(unipool_pool_state *pool) {
   for (int index = 1, count = pool->caches.in_use; index < count; index++)
     confine(pool, &pool->caches.all[index].list, true);
@@ -140,8 +154,7 @@ void unipool_release_over_bound(unipool_pool_state *pool, bool must_lock) {
     if (unipool_is_over_bound(pool, unipool_caches_totals(&pool->caches).binned) ||
         UNIPOOL_PEEK(pool->memory.spilled)) {
       unipool_caches_empty_bins_over(&pool->caches, 0);
-      unipool_heap_release(&pool->heap, unipool_marker_poll(unipool_pool_devices(pool)),
-                           UNIPOOL_EMPTY_SEGMENTS, NULL);
+      unipool_heap_release(&pool->heap, poll_device(pool, must_lock), UNIPOOL_EMPTY_SEGMENTS, NULL);
       unipool_free_segments(pool, UNIPOOL_WITHOUT_WAITING);
     }
     unlock(pool);
@@ -168,11 +181,8 @@ void unipool_release_for(unipool_pool_state *pool, const unipool_lookup *lookup)
                  pool->memory.confining > (confined && !own_too ? 1 : 0);
   bool wanted = has_any && (own_too || own_idle < lookup->size);
   if (!wanted && !UNIPOOL_PEEK(pool->heap.idle[UNIPOOL_FOR_NOBODY])) return;
-  uint64_t now = unipool_now();
-  if (now < pool->slow_path.next_poll && lookup->size < much) return;
-  uint64_t stamp = unipool_stamp();
-  uint64_t passed = unipool_marker_poll(unipool_pool_devices(pool));
-  pool->slow_path.next_poll = passed > stamp ? 0 : now + UNIPOOL_BETWEEN_POLLS;
+  uint64_t passed = poll_device(pool, lookup->size >= much);
+  if (!passed) return;
   release(pool, passed, wanted ? UNIPOOL_EMPTY_SEGMENTS : UNIPOOL_DEFERRED, own_too ? NULL : own);
 }
 

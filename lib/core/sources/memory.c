@@ -98,12 +98,13 @@ static void discard(CUdeviceptr address, CUstream stream) {
   if (unipool_cuda.pool_free(address, stream)) unipool_cuda.pool_free(address, stream);
 }
 
-/* A query shows that the memory is ready, and unlike a synchronization it releases nothing. */
+/* The policies are set each time, since another of the pool's users may have changed them. A query
+ * shows that the memory is ready, and unlike a synchronization it releases nothing. */
 static CUresult take_from_pool(const unipool_memory *memory, CUdeviceptr *address, size_t size,
                                CUstream stream) {
   bool confining = memory->confining;
   CUresult result =
-      confining ? CUDA_SUCCESS : unipool_memory_allow_reuse(memory, UNIPOOL_FINISHED_REUSE);
+      unipool_memory_allow_reuse(memory, confining ? UNIPOOL_NO_REUSE : UNIPOOL_FINISHED_REUSE);
   if (!result) result = unipool_cuda.pool_alloc(address, size, memory->pool, stream);
   if (!confining) unipool_memory_allow_reuse(memory, UNIPOOL_ANY_REUSE);
   if (result) return result;

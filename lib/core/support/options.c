@@ -126,13 +126,6 @@ unipool_status unipool_options_load(void) {
   return status;
 }
 
-/* A program may name the default pool late, as it could when that needed no naming. Its use of that
- * pool is counted either way. */
-static bool may_change_pool(uint64_t from, uint64_t to) {
-  return !pool_fixed || from == to || (from == UNIPOOL_POOL_AUTO && to == UNIPOOL_POOL_DEFAULT) ||
-         (from == UNIPOOL_POOL_DEFAULT && to == UNIPOOL_POOL_AUTO);
-}
-
 unipool_status unipool_option_store(const char *name, const char *value, unipool_option *stored) {
   int option;
   UNIPOOL_TRY(find(name, &option));
@@ -140,7 +133,7 @@ unipool_status unipool_option_store(const char *name, const char *value, unipool
   uint64_t parsed = 0;
   const char *refusal = parse(option, value ? value : "", text, &parsed);
   if (refusal) return refuse(option, text, refusal);
-  if (option == UNIPOOL_OPTION_POOL && !may_change_pool(unipool_option_values[option], parsed)) {
+  if (option == UNIPOOL_OPTION_POOL && pool_fixed && parsed != unipool_option_values[option]) {
     return unipool_fail(UNIPOOL_INVALID_ARGUMENT,
                         "UNIPOOL_POOL (option pool) cannot change once a device is in use");
   }

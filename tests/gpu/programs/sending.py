@@ -2,7 +2,7 @@
 
     sending.py native | exported | moved [kernels | full-card]
 
-Only the sender installs unipool. With no second word it runs on the stand-in driver too.
+Only the sender installs unipool. With no second word it runs on the fake driver too.
 """
 
 import multiprocessing.connection
