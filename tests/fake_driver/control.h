@@ -8,7 +8,7 @@
 //   there)
 //   FAKE_CUDA_EXPORTS (1; with 0 no pool can be exportable)
 //   FAKE_CUDA_CONTEXT_MIB (0; what the first context takes of device 0)
-//   FAKE_CUDA_CARD and FAKE_CUDA_FIRST_CARD: see card.cc
+//   FAKE_CUDA_GPU and FAKE_CUDA_FIRST_GPU: see gpu.cc
 // It aborts, with a line that starts "fake driver:", on anything that a real driver would leave
 // undefined: above all, on a use of any byte that is not ordered after the use before it.
 // Releasing freed memory counts as a write of every byte, since the pool may then remap or trim it.

@@ -1,6 +1,6 @@
 """Builds what each PyTorch wheel under .cache/torch needs to start on the fake driver.
 
-The libraries go in .cache/fake_libraries/torch-VERSION, and need the driver to be in .cache/fake_libraries.
+The libraries go in .cache/fake_libraries/torch-VERSION, and need the driver in the folder above.
 """
 
 import re

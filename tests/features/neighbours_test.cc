@@ -79,7 +79,7 @@ class Process : public Line {
 class Neighbours : public testing::Test {
  protected:
   Neighbours() {
-    setenv("FAKE_CUDA_CARD", ("/proc/self/fd/" + std::to_string(memfd_create("device", 0))).c_str(),
+    setenv("FAKE_CUDA_GPU", ("/proc/self/fd/" + std::to_string(memfd_create("device", 0))).c_str(),
            1);
   }
 };

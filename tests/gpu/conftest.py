@@ -49,16 +49,16 @@ def cupy(shared):
 
 
 @pytest.fixture(scope="session")
-def take_card():
-    """Gives a function that waits until this process has the card, which it keeps until it ends.
+def take_gpu():
+    """Gives a function that waits until this process has the GPU, which it keeps until it ends.
 
     Imports take longer than most tests, so tools/test_gpu starts the processes side by side and
-    names a file in CARD_LOCK. Nothing may start CUDA before the call.
+    names a file in GPU_LOCK. Nothing may start CUDA before the call.
     """
 
     def take():
         # Taken out of the environment, since children share their parent's turn.
-        if path := os.environ.pop("CARD_LOCK", None):
+        if path := os.environ.pop("GPU_LOCK", None):
             lock = os.open(path, os.O_RDWR | os.O_CREAT)
             fcntl.flock(lock, fcntl.LOCK_EX)
             # A process that ends may lose its lock before the driver has its memory back.
@@ -71,8 +71,8 @@ def take_card():
 
 
 @pytest.fixture
-def card(request, take_card):
-    """Gives the test the whole card, and leaves it empty for the next test of this process."""
+def gpu(request, take_gpu):
+    """Gives the test the whole GPU, and leaves it empty for the next test of this process."""
     inside = request.config.getoption("inside")
     if request.node.get_closest_marker("isolated") and not inside:
         yield
@@ -81,7 +81,7 @@ def card(request, take_card):
     torch, cupy = map(pytest.importorskip, ["torch", "cupy"])
     if not gc.get_freeze_count():
         gc.freeze()  # or each collection would walk all that the imports made
-    take_card()
+    take_gpu()
     yield
     if not inside:
         for name in ("last_exc", "last_value", "last_traceback"):

@@ -312,7 +312,7 @@ def test_a_stuck_stream_holds_up_only_the_blocks_that_it_uses(arrays, stuck_size
 
 
 @pytest.mark.parametrize("busy", ["own", "another"])
-def test_with_room_on_the_card_no_call_waits_for_a_stuck_stream(arrays, busy):
+def test_with_room_on_the_gpu_no_call_waits_for_a_stuck_stream(arrays, busy):
     own, another = arrays.stream(), arrays.stream()
     for stream in (own, another):
         arrays.new(64 * MiB, stream)

@@ -1,4 +1,4 @@
-"""Each framework lands in the one pool. None needs the whole card, so they run side by side."""
+"""Each framework lands in the one pool. None needs the whole GPU, so they run side by side."""
 
 import ctypes
 import importlib
@@ -207,7 +207,7 @@ def test_cuda_bindings_keeps_the_drivers_semantics(shared):
 
 
 @isolated
-def test_a_free_that_is_not_routed_cannot_take_a_chunk():
+def test_a_free_that_is_not_routed_cannot_take_a_segment():
     unipool.install()
     from cuda.bindings import runtime as cuda
 

@@ -89,7 +89,7 @@ def test_several_jobs_are_judged_by_the_median_and_the_worst(held, verdict):
 def test_samples_are_compared_within_their_turn():
     source = """
     from tools.bench.results import Results
-    results = Results("card", None)
+    results = Results("gpu", None)
     for ours, theirs in (9, 10), (18, 20), (90, 30), (36, 40), (45, 50):
         results.add("step", "unipool", ours)
         results.add("step", "native", theirs)
@@ -136,11 +136,11 @@ def test_a_worker_that_fails_or_dies_costs_only_that_row(tmp_path):
     source = f"""
     from pathlib import Path
     from tools.bench import contenders, results, turns, worker
-    bench = turns.Bench(results.Results("card", Path("{tmp_path}/results.json")), 0, 1)
+    bench = turns.Bench(results.Results("gpu", Path("{tmp_path}/results.json")), 0, 1)
     team = [worker.Worker(contenders.Contender(name, "jax")) for name in ("first", "second")]
     bench.compare("broken", team[:1], 3, "timing.timed")
     team[1].stop()
-    print(*bench.tell("next", team, "card.is_usable").values())
+    print(*bench.tell("next", team, "gpu.is_usable").values())
     """
     (tmp_path / "jax.py").touch()
     failure, after = output(

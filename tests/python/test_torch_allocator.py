@@ -51,8 +51,8 @@ def test_the_gpu_tests_of_the_memory_api_pass_natively():
     ("version", "mode"), [("2.6.0", "exported"), ("2.16.0", "exported"), ("2.16.0", "moved")]
 )
 def test_the_gpu_tests_of_ipc_pass(version, mode, tmp_path):
-    path = ROOT / "tests/gpu/programs/sending.py"
-    variables = torch_on_fake_driver(version) | {"FAKE_CUDA_CARD": str(tmp_path / "card")}
+    path = ROOT / "tests/gpu/programs/ipc.py"
+    variables = torch_on_fake_driver(version) | {"FAKE_CUDA_GPU": str(tmp_path / "gpu")}
     assert "passed" in output(python(path, mode, **variables))
 
 

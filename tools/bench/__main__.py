@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         help="more jobs for the fit group, in the format of tools/bench/recorded.py",
     )
     add("--json", type=Path, default="benchmark.json", help="default: %(default)s")
-    add("--chart", metavar="PNG", help="also draw the README's chart")
+    add("--chart", metavar="PNG", help="also draw the chart of docs/benchmarks.md")
     return parser
 
 
@@ -103,19 +103,19 @@ def _parse() -> argparse.Namespace:
 
 def main() -> None:
     arguments = _parse()
-    card, card_bytes, _ = _core.describe_device(0)
-    print(card, flush=True)
-    results = Results(card, arguments.json)
+    gpu, gpu_bytes, _ = _core.describe_device(0)
+    print(gpu, flush=True)
+    results = Results(gpu, arguments.json)
     results.publish()  # fails now if the file cannot be written
     rounds, copies = max(arguments.rounds, 1), max(arguments.copies, 1)
-    bench = Bench(results, card_bytes, rounds, arguments.jobs, arguments.recordings)
+    bench = Bench(results, gpu_bytes, rounds, arguments.jobs, arguments.recordings)
     lineup = groups.Lineup(arguments.also, arguments.without, arguments.rmm, copies)
     groups.run(bench, arguments.groups, lineup)
     for variant in arguments.also:
         print(f"== {variant.name}", report.table(results.medians(), variant.name), sep="\n")
     print("== unipool", report.table(results.medians()), *results.errors, sep="\n", flush=True)
     if arguments.chart:
-        chart.draw(results.medians(), card, arguments.chart)
+        chart.draw(results.medians(), gpu, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -157,7 +157,7 @@ void compare(const char *row, long rounds, const Measure &measure) {
   }
 }
 
-// Fills a quarter of the card with large blocks among small ones that live on, frees the large
+// Fills a quarter of the GPU with large blocks among small ones that live on, frees the large
 // ones, and finds what share of their memory is stranded in holes that a trim cannot release.
 void holes(const char *row, size_t large_size) {
   std::vector<void *> small;

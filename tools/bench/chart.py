@@ -41,12 +41,12 @@ def _mean_held(medians: Medians) -> dict[str, float]:
     return {name: sum(figures[name] for figures in rows) / len(rows) for name in names if rows}
 
 
-def draw(medians: Medians, card: str, path: str) -> None:
+def draw(medians: Medians, gpu: str, path: str) -> None:
     from matplotlib.figure import Figure
 
     medians = medians | {"fit_held": _mean_held(medians)}
     figure = Figure(figsize=(12, 7), layout="constrained")
-    figure.suptitle(f"{card}: shorter is better", x=0.01, ha="left")
+    figure.suptitle(f"{gpu}: shorter is better", x=0.01, ha="left")
     for axes, (row, title) in zip(figure.subplots(3, 2).flat, PANELS.items(), strict=True):
         figures = medians.get(row, {})
         names = sorted(figures.keys() & LABELS.keys(), key=figures.__getitem__, reverse=True)

@@ -14,7 +14,7 @@ from .worker import PATIENCE_AT_START, Worker
 
 # Enough live bytes that the GPU takes longer over a step than the host does.
 STEPS_PEAK = 8 << 30
-TIGHT_SHARE_OF_CARD, TIGHT_SHARE_OF_ROOM = 0.15, 0.95
+TIGHT_SHARE_OF_GPU, TIGHT_SHARE_OF_ROOM = 0.15, 0.95
 STEPS_JOBS = [*(job.name for job in jobs.STEPS), "prepared"]
 TORCH_TURNS_A_ROUND = {"torch_empty": 20, "launch_bound_step": 6, "generation": 10}
 MEMORY_ROWS = ["survivors", "limit", "busy_allocation"]
@@ -43,7 +43,7 @@ def fit(bench: Bench, workers: list[Worker]) -> None:
 def steps(bench: Bench, workers: list[Worker]) -> None:
     chosen = bench.choose(STEPS_JOBS)
     # All keep their memory between turns, and some hold twice what is live.
-    peak = min(STEPS_PEAK, bench.card_bytes / (2.3 * len(workers)))
+    peak = min(STEPS_PEAK, bench.gpu_bytes / (2.3 * len(workers)))
     for job in (job for job in jobs.STEPS if job.name in chosen):
         row = f"steps_{job.name}".removesuffix("_ragged")
         # The libraries load side by side, rather than first in the scout and then in the rest.
@@ -58,8 +58,8 @@ def steps(bench: Bench, workers: list[Worker]) -> None:
         bench.compare("prepared_step", workers, bench.rounds, "steps.prepared")
 
 
-def full_card(bench: Bench, workers: list[Worker]) -> None:
-    bench.compare("full_card", workers, max(bench.rounds // 3, 1), "steps.full_card")
+def full_gpu(bench: Bench, workers: list[Worker]) -> None:
+    bench.compare("full_gpu", workers, max(bench.rounds // 3, 1), "steps.full_gpu")
 
 
 def busy(bench: Bench, workers: list[Worker]) -> None:
@@ -67,7 +67,7 @@ def busy(bench: Bench, workers: list[Worker]) -> None:
 
 
 def tight(bench: Bench, workers: list[Worker]) -> None:
-    scout, peak = _scout(workers), TIGHT_SHARE_OF_CARD * bench.card_bytes
+    scout, peak = _scout(workers), TIGHT_SHARE_OF_GPU * bench.gpu_bytes
     for job in _chosen(bench, jobs.TIGHT):
         row = f"tight_{job.kind}"
         try:
@@ -107,7 +107,7 @@ def torch(bench: Bench, workers: list[Worker]) -> None:
 
 def jax(bench: Bench, workers: list[Worker]) -> None:
     for worker in workers:  # all compile at once
-        worker.send("worker.prepare", f"jax_steps.{worker.contender.job}", bench.card_bytes)
+        worker.send("worker.prepare", f"jax_steps.{worker.contender.job}", bench.gpu_bytes)
     ready = bench.gather("jax", workers)
     for job in jobs.JAX:
         pair = [worker for worker in ready if worker.contender.job == job]
@@ -196,7 +196,7 @@ _PINNED = _team("torch and cupy", "unipool", "native", "native_again")
 GROUPS = {
     "fit": Group(fit, _team("torch", "unipool", "native", "expandable_segments")),
     "steps": Group(steps, _TORCH, STEPS_JOBS),
-    "full_card": Group(full_card, _TORCH),
+    "full_gpu": Group(full_gpu, _TORCH),
     "busy": Group(busy, _TORCH),
     "torch": Group(torch, _TORCH + _team("torch", "native_again"), TORCH_TURNS_A_ROUND),
     "streams": Group(

@@ -1,4 +1,4 @@
-"""Two processes on GPU 0, which they need to themselves: hand-overs, and the cost of listening."""
+"""Two processes on GPU 0, which they need to themselves: transfers, and the cost of listening."""
 
 import argparse
 import contextlib
@@ -16,10 +16,10 @@ from typing import Any
 import unipool
 from unipool import _core, _options
 
-from . import card
+from . import gpu
 
 SHARE = 0.7
-LONGEST_HAND_OVER = 1.0
+LONGEST_TRANSFER = 1.0
 # Timings this close are the same.
 NOISE = 1.05
 AIM = 1.25
@@ -33,13 +33,13 @@ def _start() -> None:
     _options.apply({"neighbours": False})
     # The C library's locks are cheaper until a second thread starts, which a real driver sees to.
     threading.Thread().start()
-    card.free_bytes()
+    gpu.free_bytes()
     _core.allocate(1, 0, 0)
 
 
 def _touch(address: int, size: int) -> None:
-    card.call("cuMemsetD8Async", c_uint64(address + size - 1), 1, c_size_t(1), None)
-    card.call("cuStreamSynchronize", None)
+    gpu.call("cuMemsetD8Async", c_uint64(address + size - 1), 1, c_size_t(1), None)
+    gpu.call("cuStreamSynchronize", None)
 
 
 def _take_turn(size: int) -> float | None:
@@ -58,17 +58,17 @@ def _take_turn(size: int) -> float | None:
 def _map(size: int) -> float:
     address, pool = c_uint64(), c_void_p(unipool.pool_handle())
     start = time.perf_counter()
-    card.call("cuMemAllocFromPoolAsync", byref(address), c_size_t(size), pool, None)
+    gpu.call("cuMemAllocFromPoolAsync", byref(address), c_size_t(size), pool, None)
     _touch(address.value, size)
     seconds = time.perf_counter() - start
-    card.call("cuMemFreeAsync", address, None)
-    card.call("cuStreamSynchronize", None)
+    gpu.call("cuMemFreeAsync", address, None)
+    gpu.call("cuStreamSynchronize", None)
     return seconds
 
 
 def _unmap() -> float:
     start = time.perf_counter()
-    card.call("cuMemPoolTrimTo", c_void_p(unipool.pool_handle()), c_size_t(0))
+    gpu.call("cuMemPoolTrimTo", c_void_p(unipool.pool_handle()), c_size_t(0))
     return time.perf_counter() - start
 
 
@@ -107,7 +107,7 @@ def _verdict(target: str, met: bool) -> bool:
     return met
 
 
-def _hand_overs(one: Run, other: Run, size: int, laps: int) -> bool:
+def _transfers(one: Run, other: Run, size: int, laps: int) -> bool:
     one(_take_turn, size)
     turns = [run(_take_turn, size) for run in [other, one] * laps]
     times = [seconds for seconds in turns if seconds is not None] or [float("inf")]
@@ -117,10 +117,10 @@ def _hand_overs(one: Run, other: Run, size: int, laps: int) -> bool:
     median = statistics.median(times)
     print(f"Two processes take turns at {size / 2**30:.1f} GiB, {laps} laps")
     print(f"  failures                  {turns.count(None)} of {len(turns)}")
-    print(f"  hand-over                 {median * 1e3:.1f} ms, at worst {max(times) * 1e3:.1f} ms")
+    print(f"  transfer                  {median * 1e3:.1f} ms, at worst {max(times) * 1e3:.1f} ms")
     print(f"  driver's unmap and map    {floor * 1e3:.1f} ms")
-    met = None not in turns and max(times) <= LONGEST_HAND_OVER
-    _verdict(f"must: no failure, and each hand-over in {LONGEST_HAND_OVER:.0f} s", met)
+    met = None not in turns and max(times) <= LONGEST_TRANSFER
+    _verdict(f"must: no failure, and each transfer in {LONGEST_TRANSFER:.0f} s", met)
     _verdict(f"aim: within {AIM} times the driver's time", median <= AIM * floor)
     return met
 
@@ -156,7 +156,7 @@ def main() -> int:
     with _process() as one, _process() as other:
         free_of_cost = _cost(one, other)
         other(_time_joining)
-        return int(not (_hand_overs(one, other, int(SHARE * total), laps) and free_of_cost))
+        return int(not (_transfers(one, other, int(SHARE * total), laps) and free_of_cost))
 
 
 if __name__ == "__main__":

@@ -53,8 +53,8 @@ def _noise(samples: Samples) -> float | None:
 class Results:
     """Printed and saved after each row, so that an interrupted run keeps what it has measured."""
 
-    def __init__(self, card: str, path: Path) -> None:
-        self.card, self.path = card, path
+    def __init__(self, gpu: str, path: Path) -> None:
+        self.gpu, self.path = gpu, path
         self.samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self.cache: dict[str, dict[str, float]] = {}
         self.errors: list[str] = []
@@ -83,7 +83,7 @@ class Results:
             print(report.line(row, medians[row], noise), flush=True)
         self._printed = len(medians)
         record = {
-            "card": self.card,
+            "gpu": self.gpu,
             "medians": medians,
             "cache": self.cache,
             "errors": self.errors,

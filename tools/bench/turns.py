@@ -1,4 +1,4 @@
-"""Has the contenders take turns on the card. One that fails drops out of that row alone."""
+"""Has the contenders take turns on the GPU. One that fails drops out of that row alone."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from .worker import PATIENCE, Worker
 @dataclass
 class Bench:
     results: Results
-    card_bytes: int
+    gpu_bytes: int
     rounds: int
     job_words: list[str] = field(default_factory=list)
     recordings: dict[str, Path] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Bench:
         return bool(answers)
 
     def take_turns(self, row: str, ready: list[Worker], turns: int) -> None:
-        """Each is cleared after its last turn, so with one turn it has the card to itself."""
+        """Each is cleared after its last turn, so with one turn it has the GPU to itself."""
         ready = list(ready)
         ours = [worker for worker in ready if worker.name == "unipool"]
         before = self.tell(row, ours, "worker.counters")

@@ -13,7 +13,7 @@ from typing import Any
 
 import unipool
 
-from . import card
+from . import gpu
 from .contenders import Contender
 
 PATIENCE = 40  # seconds
@@ -51,7 +51,7 @@ def clear() -> None:
     if cupy := sys.modules.get("cupy"):
         cupy.get_default_memory_pool().free_all_blocks()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        _find("workloads.torch_memory.empty_card")()
+        _find("workloads.torch_memory.empty_gpu")()
     unipool.trim()
 
 
@@ -71,7 +71,7 @@ def _serve(pipe: Connection, contender: Contender) -> None:
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             failure = f"{error!r:.300} at {place.filename}:{place.lineno}"
-        if not card.is_usable():
+        if not gpu.is_usable():
             sys.exit(failure)
         clear()
         pipe.send(RuntimeError(failure))

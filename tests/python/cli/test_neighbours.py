@@ -73,7 +73,7 @@ class Process:
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    for name, value in (FAKE_DRIVER | {"FAKE_CUDA_CARD": str(tmp_path / "device")}).items():
+    for name, value in (FAKE_DRIVER | {"FAKE_CUDA_GPU": str(tmp_path / "device")}).items():
         monkeypatch.setenv(name, value)
     started = []
 
@@ -157,7 +157,7 @@ def test_a_reserve_is_kept_and_named_and_a_newcomers_own_is_asked_for(start, hol
 
 
 def test_a_device_is_known_by_its_uuid_whatever_its_number(start):
-    on_second_device = start(FAKE_CUDA_FIRST_CARD="1")
+    on_second_device = start(FAKE_CUDA_FIRST_GPU="1")
     on_first_device = start()
     assert on_second_device.use() == on_first_device.use() == "fits"
     source = f"import helpers, unipool; helpers.use_device(1); unipool._core.allocate({MOST}, 0, 0)"

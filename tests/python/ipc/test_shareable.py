@@ -45,7 +45,7 @@ sys.stdin.read()
 
 @pytest.fixture(autouse=True)
 def _one_device_for_all_processes(monkeypatch, tmp_path):
-    monkeypatch.setenv("FAKE_CUDA_CARD", str(tmp_path / "device"))
+    monkeypatch.setenv("FAKE_CUDA_GPU", str(tmp_path / "device"))
 
 
 def start(source, *arguments):
@@ -130,7 +130,7 @@ def test_where_the_pool_cannot_be_exported_a_copy_is_sent_with_one_warning(relea
 def test_a_receiver_that_cannot_see_the_gpu_is_told(monkeypatch):
     with start(SENDER) as other:
         sent = pickle.loads(bytes.fromhex(other.stdout.readline()))
-        monkeypatch.setenv("FAKE_CUDA_FIRST_CARD", "1")
+        monkeypatch.setenv("FAKE_CUDA_FIRST_GPU", "1")
         with pytest.raises(unipool.Error, match="CUDA_VISIBLE_DEVICES"):
             receiver.Mapping(*sent)
 

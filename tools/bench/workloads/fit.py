@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from .. import card, recorded
+from .. import gpu, recorded
 from ..worker import Figures, Sample
-from .torch_memory import empty_card
+from .torch_memory import empty_gpu
 
 RATION = 32 << 20
 TOUCHED_ABOVE = 1 << 20
 
 
 def _play(recording: recorded.Recording, give_more: Callable[[], bool]) -> float:
-    """The most that the card's free memory has fallen by at a step's end, if the job fits."""
+    """The most that the GPU's free memory has fallen by at a step's end, if the job fits."""
     device, stream = torch.device("cuda"), torch.cuda.current_stream()
     blocks: list[Any] = []
-    before = least = card.free_bytes()
+    before = least = gpu.free_bytes()
 
     def allocate(size: int) -> bool:
         try:
@@ -41,17 +41,17 @@ def _play(recording: recorded.Recording, give_more: Callable[[], bool]) -> float
             blocks[number] = None
         else:
             stream.synchronize()
-            least = min(least, card.free_bytes())
+            least = min(least, gpu.free_bytes())
     return before - least
 
 
 def _least_room(recording: recorded.Recording) -> float:
     """One pass finds it: the job starts with its live peak, and gets a ration at each failure."""
     count = max(recording.peak // 2 // RATION, 8)
-    with card.Ballast() as rations:
+    with gpu.Ballast() as rations:
         for _ in range(count):
             rations.take(RATION)
-        with card.leaving(recording.peak):
+        with gpu.leaving(recording.peak):
             if _play(recording, rations.give_one) == math.inf:
                 return math.inf
         return recording.peak + (count - len(rations.blocks)) * RATION
@@ -61,9 +61,9 @@ def measure(path: Path) -> Sample:
     recording = recorded.read(path)
 
     def sample() -> Figures:
-        empty_card()
+        empty_gpu()
         held = _play(recording, lambda: False)
-        empty_card()
+        empty_gpu()
         return {
             "room": _least_room(recording),
             ("room", "live_bytes"): recording.peak,
@@ -73,5 +73,5 @@ def measure(path: Path) -> Sample:
 
     for count in TOUCHED_ABOVE, TOUCHED_ABOVE + 1:  # loading the kernels takes room too
         torch.empty(count, dtype=torch.int32, device="cuda").add_(1)
-    empty_card()
+    empty_gpu()
     return sample

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import numpy
 
-from .. import card
+from .. import gpu
 from ..worker import Figures, Sample
 
 WIDTH, LAYERS = 1024, 30
@@ -19,7 +19,7 @@ def _turns(start: Callable[[], Any], step: Callable[[Any], Any], steps: int) -> 
     jax.block_until_ready(numpy.ones(1))
 
     def turns() -> Iterator[Figures]:
-        meter, warm = card.Meter(), False
+        meter, warm = gpu.Meter(), False
         state = jax.block_until_ready(start())
         while True:
             begun = time.perf_counter_ns()
@@ -47,9 +47,9 @@ def _descend(layers: Any, batch: Any) -> Any:
     return jax.tree.map(lambda value, slope: value - 1e-6 * slope, layers, slopes)
 
 
-def _training(card_bytes: int, share: float, donate: bool, block: bool) -> Sample:
-    """About `share` of the card is temporaries: two saved arrays a layer."""
-    rows = int(share * card_bytes) // (LAYERS * 2 * WIDTH * 4)
+def _training(gpu_bytes: int, share: float, donate: bool, block: bool) -> Sample:
+    """About `share` of the GPU is temporaries: two saved arrays a layer."""
+    rows = int(share * gpu_bytes) // (LAYERS * 2 * WIDTH * 4)
 
     def start() -> Any:
         layers = [
@@ -71,9 +71,9 @@ donated = functools.partial(_training, share=0.05, donate=True, block=True)
 never_blocking = functools.partial(_training, share=0.2, donate=False, block=False)
 
 
-def eager(card_bytes: int) -> Sample:
-    """Operations outside jit, on arrays from 4 KiB to a two-hundredth of the card."""
-    counts = 1, 300, card_bytes // 200 // (4 * WIDTH)
+def eager(gpu_bytes: int) -> Sample:
+    """Operations outside jit, on arrays from 4 KiB to a two-hundredth of the GPU."""
+    counts = 1, 300, gpu_bytes // 200 // (4 * WIDTH)
 
     def step(arrays: Any) -> Any:
         return [numpy.tanh(x * x + x) - x for x in arrays]

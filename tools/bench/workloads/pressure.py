@@ -7,10 +7,10 @@ import torch
 
 import unipool
 
-from .. import card
+from .. import gpu
 from ..worker import Figures, Sample
 from . import models
-from .torch_memory import Meter, empty_card
+from .torch_memory import Meter, empty_gpu
 
 MiB, GiB = 1 << 20, 1 << 30
 
@@ -20,12 +20,12 @@ def _new(size: int) -> Any:
 
 
 def largest_batch() -> Sample:
-    """In sequences of 64 tokens. The card is cut down so that the search is quick."""
+    """In sequences of 64 tokens. The GPU is cut down so that the search is quick."""
     room = 12 * GiB
 
     def trains(batch: int) -> bool:
         """From a new model, and for long enough that the blocks settle where they will stay."""
-        empty_card()
+        empty_gpu()
         step = models.gpt(768)
         try:
             for _ in range(10):
@@ -39,16 +39,16 @@ def largest_batch() -> Sample:
         while fails - fits > 1:
             middle = (fits + fails) // 2
             fits, fails = (middle, fails) if trains(middle) else (fits, middle)
-        empty_card()
+        empty_gpu()
         return fits
 
     def sample() -> Figures:
-        with card.leaving(room):
+        with gpu.leaving(room):
             fits = search()
         return {"count": fits, "each_held": room / fits}
 
     models.gpt(768)(32, 64)  # loading kernels takes room too
-    empty_card()
+    empty_gpu()
     return sample
 
 
@@ -60,7 +60,7 @@ def survivors() -> Sample:
         pairs = [(_new(24 * MiB), _new(4096)) for _ in range(512)]
         kept = [small for _, small in pairs]
         del pairs
-        empty_card()
+        empty_gpu()
         meter.look()
         return {"held": meter.held, ("held", "allowance"): len(kept) * 4096 + 128 * MiB}
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import card
+from .. import gpu
 from ..jobs import SIDE_STREAM_STEPS_A_TURN, SIDE_STREAMS, Job, Shape
 from ..worker import Figures, Sample
 from . import models, side_streams
-from .torch_memory import Meter, empty_card, live
+from .torch_memory import Meter, empty_gpu, live
 
 
 def build(job: Job) -> models.Step:
@@ -26,7 +26,7 @@ def rehearse(job: Job, shapes: list[Shape]) -> int:
     for shape in shapes:
         step(*shape)
     del step
-    empty_card()
+    empty_gpu()
     return live("peak")
 
 
@@ -48,7 +48,7 @@ def fit_batch(job: Job, peak: float) -> float:
         if abs(growth - 1) < 0.25:
             break
     del step
-    empty_card()
+    empty_gpu()
     return count * 1e6 / per_million
 
 
@@ -83,13 +83,13 @@ def in_turns(job: Job, batch: float) -> Sample:
 
 
 def in_room(job: Job, batch: float, room: float) -> Sample:
-    """In one turn, on a card that is cut down to `room` bytes."""
+    """In one turn, on a GPU that is cut down to `room` bytes."""
     shapes = job.shapes(batch)
 
     def alone() -> Figures:
         if job.kind == "convolution":  # cuDNN makes a plan for each shape
             rehearse(job, shapes)
-        with card.leaving(room):
+        with gpu.leaving(room):
             try:
                 *_, figures = _two_passes(job, shapes, len(shapes))
             except torch.OutOfMemoryError:

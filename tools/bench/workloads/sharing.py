@@ -8,7 +8,7 @@ import cupy
 import jax
 import torch
 
-from .. import card
+from .. import gpu
 from ..worker import Figures, Sample
 from . import models
 from .torch_memory import Meter
@@ -66,7 +66,7 @@ def pipeline() -> Sample:
         look()
 
     def sample() -> Figures:
-        meter = card.Meter()
+        meter = gpu.Meter()
         figures: Figures = {}
         # Unless the program waits, torch allocates while CuPy's kernels still use what CuPy freed.
         for name, synced in (("synced_held", True), ("held", False)):
@@ -80,7 +80,7 @@ def pipeline() -> Sample:
 
 
 def lap() -> Sample:
-    """torch, CuPy and JAX each allocate, fill and free 65% of the card."""
+    """torch, CuPy and JAX each allocate, fill and free 65% of the GPU."""
     size = int(0.65 * torch.cuda.mem_get_info()[1]) // 4096
     makers: list[Callable[[], Any]] = [
         lambda: torch.empty(size, 1024, device="cuda"),

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from .. import card
+from .. import gpu
 from ..jobs import Job
 from ..worker import Figures, Sample
 from . import models, ragged
-from .torch_memory import Meter, empty_card, live
+from .torch_memory import Meter, empty_gpu, live
 
 TIMED_STEPS = 5
 # Seconds. The steps that follow it take longer, so a host that runs ahead hides all of it.
@@ -92,18 +92,18 @@ def prepared() -> Sample:
     return sample
 
 
-def full_card() -> Sample:
-    """A step of fixed shapes, beside weights that leave a fiftieth of the card free.
+def full_gpu() -> Sample:
+    """A step of fixed shapes, beside weights that leave a fiftieth of the GPU free.
 
-    The allocator holds the weights, so each turn needs the card to itself and starts anew.
+    The allocator holds the weights, so each turn needs the GPU to itself and starts anew.
     """
 
     def new(size: int) -> Any:
         return torch.empty(max(size, 0), dtype=torch.uint8, device="cuda")
 
     def measure() -> Figures:
-        # Most of them come first, or the step would be placed as on an empty card.
-        weights = [new(card.free_bytes() - (30 << 30))]
+        # Most of them come first, or the step would be placed as on an empty GPU.
+        weights = [new(gpu.free_bytes() - (30 << 30))]
         gpt = models.gpt(768, layers=12)
 
         def step() -> None:
@@ -120,11 +120,11 @@ def full_card() -> Sample:
 
     def sample() -> Figures:
         figures = measure()
-        empty_card()
+        empty_gpu()
         return figures
 
     models.gpt(768)(1, 1024)
-    empty_card()
+    empty_gpu()
     return sample
 
 

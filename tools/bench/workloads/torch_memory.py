@@ -4,10 +4,10 @@ import gc
 
 import torch
 
-from .. import card
+from .. import gpu
 
 
-def empty_card() -> None:
+def empty_gpu() -> None:
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.synchronize()
@@ -18,11 +18,11 @@ def live(moment: str) -> int:
     return int(torch.cuda.memory_stats()[f"requested_bytes.all.{moment}"])
 
 
-class Meter(card.Meter):
+class Meter(gpu.Meter):
     """Starts from an empty allocator, whose own peak covers what happens between two looks."""
 
     def __init__(self) -> None:
-        empty_card()
+        empty_gpu()
         torch.cuda.reset_peak_memory_stats()
         self._reserved = torch.cuda.memory_reserved()
         super().__init__()

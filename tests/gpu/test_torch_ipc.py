@@ -10,7 +10,7 @@ PROGRAMS = ROOT / "tests/gpu/programs"
 def test_what_torch_multiprocessing_promises(shared, mode):
     if not shared and mode == "moved":
         pytest.skip("the native allocator has one way")
-    print(output(python(PROGRAMS / "sending.py", mode if shared else "native", "kernels")))
+    print(output(python(PROGRAMS / "ipc.py", mode if shared else "native", "kernels")))
 
 
 def test_cupy_and_numba_arrays_are_shared(shared):
@@ -18,4 +18,4 @@ def test_cupy_and_numba_arrays_are_shared(shared):
         pytest.skip("only unipool does this")
     pytest.importorskip("cupy")
     pytest.importorskip("numba.cuda")
-    output(python(PROGRAMS / "sending_arrays.py"))
+    output(python(PROGRAMS / "ipc_arrays.py"))

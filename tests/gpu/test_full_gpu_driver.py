@@ -1,4 +1,4 @@
-"""The driver finds room for its own needs on a card that PyTorch has filled and freed.
+"""The driver finds room for its own needs on a GPU that PyTorch has filled and freed.
 
 The frameworks' own allocators fail these. The tests share a process, in which they must come first,
 since each is about the first use of some code.
@@ -13,7 +13,7 @@ from helpers import ROOT, MiB, build_library, driver, output, program
 
 import unipool
 
-pytestmark = pytest.mark.usefixtures("card")
+pytestmark = pytest.mark.usefixtures("gpu")
 LARGE_VARIABLE = """.version 7.0
     .target sm_75
     .address_size 64
@@ -29,8 +29,8 @@ def ones(torch):
 
 
 @contextlib.contextmanager
-def full_card(torch):
-    """Gives a list of one tensor, with most of the card, for the test to drop.
+def full_gpu(torch):
+    """Gives a list of one tensor, with most of the GPU, for the test to drop.
 
     The rest is taken to its last page, or it would be luck which call is the first to find no room.
     """
@@ -51,9 +51,9 @@ def full_card(torch):
 
 @contextlib.contextmanager
 def just_freed(torch, options):
-    """The cache keeps the whole card for a moment, in which a call passes only by being retried."""
+    """The cache keeps the whole GPU for a moment, in which a call passes only by being retried."""
     options(cache="100%")
-    with full_card(torch) as most:
+    with full_gpu(torch) as most:
         most.clear()
         yield
 
@@ -86,7 +86,7 @@ def use_cupys_kernel(_torch, ones):
 
 
 @pytest.mark.parametrize("use", [use_cufft, use_cublas, use_cupys_kernel, use_nccl])
-def test_code_is_first_used_when_the_cache_fills_the_card(torch, ones, options, use):
+def test_code_is_first_used_when_the_cache_fills_the_gpu(torch, ones, options, use):
     with just_freed(torch, options):
         use(torch, ones)
 
@@ -146,7 +146,7 @@ def test_code_that_is_not_retried_finds_room_after_a_synchronization(torch, ones
           return result ? result : cuModuleGetGlobal_v2(&table, 0, module, "table");
         }"""
     load = ctypes.CDLL(build_library(tmp_path / "libimports.so", source, "-lcuda")).load
-    with full_card(torch) as most:
+    with full_gpu(torch) as most:
         assert load(LARGE_VARIABLE.encode()) == 2  # the control
         most.clear()
         torch.cuda.synchronize()
@@ -158,7 +158,7 @@ def test_code_that_is_not_retried_finds_room_after_a_synchronization(torch, ones
 
 def test_a_release_threshold_lets_another_process_start_after_the_pool_was_full(torch, options):
     options(release_threshold="50%")
-    with full_card(torch) as most:
+    with full_gpu(torch) as most:
         most.clear()
         torch.cuda.synchronize()
         source = "import helpers; helpers.use_device(); print('started')"

@@ -1,7 +1,7 @@
 // Which physical device each ordinal is, and how much of it is taken. A process has its devices to
 // itself, under UUIDs of their own, unless these are set:
-//   FAKE_CUDA_CARD        a file; all processes that name it share their devices
-//   FAKE_CUDA_FIRST_CARD  which of them is device 0, as with CUDA_VISIBLE_DEVICES
+//   FAKE_CUDA_GPU        a file; all processes that name it share their devices
+//   FAKE_CUDA_FIRST_GPU  which of them is device 0, as with CUDA_VISIBLE_DEVICES
 // A process shows what it has taken as the length of a lock on that file. So the kernel forgets one
 // that is killed, and one that is stopped holds nobody up.
 #include <fcntl.h>
@@ -26,15 +26,15 @@ constexpr uint64_t kUnit = 512;
 
 struct PhysicalDevices {
   PhysicalDevices() {
-    const char *path = getenv("FAKE_CUDA_CARD");
-    const char *number = getenv("FAKE_CUDA_FIRST_CARD");
+    const char *path = getenv("FAKE_CUDA_GPU");
+    const char *number = getenv("FAKE_CUDA_FIRST_GPU");
     if (number) first = strtol(number, nullptr, 10);
     struct stat status = {};
     if (!path) {
       if (getrandom(identity.data(), sizeof identity, 0) < 0) violation("there is no randomness");
     } else if ((file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600)) < 0 ||
                fstat(file, &status)) {
-      violation("FAKE_CUDA_CARD cannot be opened");
+      violation("FAKE_CUDA_GPU cannot be opened");
     } else {
       identity = {status.st_ino, status.st_dev};
     }
@@ -55,7 +55,7 @@ off_t start_of(int device) { return (physical_devices().first + device) << kDevi
 
 struct flock lock_range(int command, short type, off_t from, off_t to) {
   struct flock range = {type, SEEK_SET, from, to - from};
-  if (fcntl(physical_devices().file, command, &range)) violation("FAKE_CUDA_CARD cannot be locked");
+  if (fcntl(physical_devices().file, command, &range)) violation("FAKE_CUDA_GPU cannot be locked");
   return range;
 }
 

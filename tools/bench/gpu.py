@@ -59,17 +59,17 @@ class Ballast:
 
 @contextlib.contextmanager
 def leaving(room: float) -> Iterator[None]:
-    """Takes all of the card but `room` bytes."""
+    """Takes all of the GPU but `room` bytes."""
     size = (free_bytes() - int(room)) // PAGE * PAGE
     if size <= 0:
-        raise RuntimeError(f"the card has less than {room / 2**30:.1f} GiB free")
+        raise RuntimeError(f"the GPU has less than {room / 2**30:.1f} GiB free")
     with Ballast() as ballast:
         ballast.take(size)
         yield
 
 
 class Meter:
-    """What the card's free memory fell by, during this process's turns only."""
+    """What the GPU's free memory fell by, during this process's turns only."""
 
     def __init__(self) -> None:
         self.held = self.peak = 0

@@ -1,4 +1,4 @@
-"""Programs that fit the card on the frameworks' own allocators, where every test passes too."""
+"""Programs that fit the GPU on the frameworks' own allocators, where every test passes too."""
 
 import contextlib
 import ctypes
@@ -14,7 +14,7 @@ from native_rule import RELAXED, WORD, Graph, address, begin_capture, fill_at
 
 import unipool
 
-pytestmark = pytest.mark.usefixtures("card")
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_a_dead_graphs_temporaries_come_back(frameworks, name):
 
 @pytest.mark.parametrize(("large", "small"), [(24 * MiB, 4096), (50 * MiB, 600_000)])
 @pytest.mark.parametrize("trims", [False, True])
-def test_small_survivors_do_not_strand_the_card(frameworks, large, small, trims):
+def test_small_survivors_do_not_strand_the_gpu(frameworks, large, small, trims):
     torch = frameworks("torch")
     pairs = [(torch.new(large), torch.new(small)) for _ in range(torch.share(0.7) // large)]
     survivors = [survivor for _, survivor in pairs]
@@ -164,7 +164,7 @@ def test_changing_sizes_stay_within_a_limit(frameworks, streams):
 
 
 def test_cupy_and_torch_take_each_others_pinned_memory(torch, cupy, shared):
-    """It needs the card to itself: other processes can make a fence late, and the pool grow."""
+    """It needs the GPU to itself: other processes can make a fence late, and the pool grow."""
     import cupyx
 
     unipool.trim()

@@ -1,4 +1,4 @@
-"""Scenarios that need the whole card, so nothing else may run beside them."""
+"""Scenarios that need the whole GPU, so nothing else may run beside them."""
 
 import importlib
 
@@ -8,7 +8,7 @@ from helpers import GiB, MiB, XlaAllocator, driver_threshold, output, program
 import unipool
 from unipool import _core, frameworks
 
-pytestmark = pytest.mark.usefixtures("card")
+pytestmark = pytest.mark.usefixtures("gpu")
 isolated = pytest.mark.isolated
 
 

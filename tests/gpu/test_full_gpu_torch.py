@@ -6,14 +6,14 @@ import sys
 import pytest
 from helpers import ROOT, MiB
 
-pytestmark = pytest.mark.usefixtures("card")
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 @pytest.mark.isolated
-def test_a_model_of_more_than_half_the_card_is_sent(shared, monkeypatch, capsys):
-    """The sender is this process, which has imported PyTorch before its turn on the card."""
-    path = str(ROOT / "tests/gpu/programs/sending.py")
-    monkeypatch.setattr(sys, "argv", [path, "exported" if shared else "native", "full-card"])
+def test_a_model_of_more_than_half_the_gpu_is_sent(shared, monkeypatch, capsys):
+    """The sender is this process, which has imported PyTorch before its turn on the GPU."""
+    path = str(ROOT / "tests/gpu/programs/ipc.py")
+    monkeypatch.setattr(sys, "argv", [path, "exported" if shared else "native", "full-gpu"])
     runpy.run_path(path, run_name="__main__")
     assert "passed" in capsys.readouterr().out
 

@@ -22,7 +22,7 @@ from native_rule import WORD, address, copy_first_word, fill_at, first_word, syn
 
 import unipool
 
-pytestmark = pytest.mark.usefixtures("card")
+pytestmark = pytest.mark.usefixtures("gpu")
 
 # A wrong wait must fail a test and not hang it, so `take` gives up after about 8 s, and says so.
 KERNELS = """
@@ -94,7 +94,7 @@ def weights_that_leave(tensors, room):
     tensors.trim()
     free = tensors.module.cuda.mem_get_info()[0]
     if free <= room:
-        pytest.skip("the card is too small")
+        pytest.skip("the GPU is too small")
     return tensors.new(free - room)
 
 
@@ -166,7 +166,7 @@ def test_decoding_with_a_growing_cache_does_not_wait_for_a_busy_stream(tensors, 
 
 
 def train(tensors, streams, steps):
-    """The activations of all streams add up to 8% of the card, which is more than is cached."""
+    """The activations of all streams add up to 8% of the GPU, which is more than is cached."""
     for stream in streams * steps:
         layers = [touched(tensors, tensors.share(0.02), stream) for _ in range(4 // len(streams))]
         del layers
@@ -246,7 +246,7 @@ def shortage(request, gate):
         del earlier
         yield lambda: ask(size)
     if request.param == "torch storage":
-        ask(0)  # pytest keeps a fixture's value until after the card has been emptied
+        ask(0)  # pytest keeps a fixture's value until after the GPU has been emptied
 
 
 @contextlib.contextmanager
@@ -286,7 +286,7 @@ def test_ctrl_c_ends_the_wait_of_a_shortage(shared, gate, shortage):
     assert len(shortage()) == gate.cupy.share(0.6)
 
 
-def test_a_request_that_cannot_fit_does_not_map_the_card(tensors):
+def test_a_request_that_cannot_fit_does_not_map_the_gpu(tensors):
     cuda, _weights = tensors.module.cuda, tensors.new(tensors.share(0.1))
     (unipool.reset_peaks if tensors.shared else cuda.reset_peak_memory_stats)()
     with pytest.raises(tensors.module.OutOfMemoryError):
@@ -316,7 +316,7 @@ def test_a_graph_goes_on_reading_an_input_that_was_dropped_after_its_capture(tor
         torch.cuda.synchronize()
 
 
-def test_medium_survivors_do_not_strand_the_card(tensors):
+def test_medium_survivors_do_not_strand_the_gpu(tensors):
     count = tensors.share(0.8) // (60 * MiB)
     pairs = [(tensors.new(48 * MiB), tensors.new(12 * MiB)) for _ in range(count)]
     _survivors = [survivor for _, survivor in pairs]
@@ -346,7 +346,7 @@ def test_blocks_of_random_sizes_and_lifetimes_fill_three_quarters_of_their_room(
     assert sum(map(fits, range(20))) >= 18  # the native allocator fits 19
 
 
-def test_survivors_of_three_full_cards_leave_the_pool_addresses_for_the_rest(tensors):
+def test_survivors_of_three_full_gpus_leave_the_pool_addresses_for_the_rest(tensors):
     kept, eighth = [], tensors.share(1 / 8)
     for size, one_in in (48 * MiB, 12), (640 * MiB, 6), (tensors.share(1 / 40), 5):
         count = (tensors.share(0.93) - tensors.used()) // size

@@ -1,4 +1,4 @@
-"""This process holds the card, and others ask for it. The control is one with neighbours off."""
+"""This process holds the GPU, and others ask for it. The control is one with neighbours off."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from native_rule import Gate
 
 import unipool
 
-pytestmark = [pytest.mark.isolated, pytest.mark.usefixtures("card")]
+pytestmark = [pytest.mark.isolated, pytest.mark.usefixtures("gpu")]
 
 ASKER = """
 import sys, unipool
@@ -135,11 +135,11 @@ def test_top_trim_and_idle_release(ask, soon):
     kept = fill(64 * MiB)
     fill(0.7 * total)
     print(output(command("top")))
-    card = json.loads(output(command("top", "--json")))["cards"][0]
-    (ours,) = (process for process in card["processes"] if process["pid"] == os.getpid())
+    gpu = json.loads(output(command("top", "--json")))["cards"][0]
+    (ours,) = (process for process in gpu["processes"] if process["pid"] == os.getpid())
     assert ours["frameworks"] == {"torch": kept.nbytes}
     assert ours["idle"] == pytest.approx(0.7 * total, abs=128 * MiB)
-    assert 0 < card["other"] < 0.1 * total
+    assert 0 < gpu["other"] < 0.1 * total
     assert "released" in output(command("trim", os.getpid()))
     assert unipool.stats().reserved <= 160 * MiB
 

@@ -1,6 +1,6 @@
 """What torch.multiprocessing promises of CUDA tensors, between one sender and one receiver.
 
-    sending.py native | exported | moved [kernels | full-card]
+    ipc.py native | exported | moved [kernels | full-gpu]
 
 Only the sender installs unipool. With no second word it runs on the fake driver too.
 """
@@ -263,7 +263,7 @@ def a_read_on_another_stream_ends_before_the_block_is_reused(receiver):
     del others
 
 
-def most_of_the_card_is_sent_and_then_reused(receiver):
+def most_of_the_gpu_is_sent_and_then_reused(receiver):
     total = torch.cuda.mem_get_info()[1]
     # The first is moved, which needs memory that no exported chunk has taken.
     for sizes in ([6 << 30], [total // 200] * 110, [total // 40] * 32):
@@ -371,8 +371,8 @@ def main():
         unipool.install(pool="default" if MODE == "moved" else None)
     cases = CASES + WITH_KERNELS * ("kernels" in sys.argv)
     cases += [a_move_is_over_when_put_returns, only_what_is_pickled_moves] * (MODE == "moved")
-    if "full-card" in sys.argv:
-        cases = [most_of_the_card_is_sent_and_then_reused]
+    if "full-gpu" in sys.argv:
+        cases = [most_of_the_gpu_is_sent_and_then_reused]
     failures = 0
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -389,8 +389,8 @@ def main():
     receiver.inbox.put(None)
     receiver.process.join()
     assert receiver.process.exitcode == 0 and not failures
-    # The driver cannot send the full card's first tensor, which is larger than 5 GiB.
-    moves = MODE == "moved" or (MODE == "exported" and "full-card" in sys.argv)
+    # The driver cannot send the full GPU's first tensor, which is larger than 5 GiB.
+    moves = MODE == "moved" or (MODE == "exported" and "full-gpu" in sys.argv)
     assert sum("is moved" in str(each.message) for each in caught) == moves
 
 

@@ -21,7 +21,7 @@ def load_weights(torch):
 
 @pytest.mark.parametrize("percent", [2, 40], ids=["cached", "too large for the cache"])
 def test_an_unknown_library_gets_memory_once_its_work_has_finished(
-    card, torch, load_stranger, soon, percent
+    gpu, torch, load_stranger, soon, percent
 ):
     """The program neither synchronizes nor calls unipool after the free."""
     work = load_stranger().work
@@ -35,7 +35,7 @@ def test_an_unknown_library_gets_memory_once_its_work_has_finished(
     assert soon(lambda: work(c_size_t(size)) == 0)
 
 
-def test_cupys_own_calls_are_retried(card, torch, cupy):
+def test_cupys_own_calls_are_retried(gpu, torch, cupy):
     runtime = cupy.cuda.runtime
     _weights, size = load_weights(torch)
     tensor = block(torch, size)
@@ -58,11 +58,11 @@ def test_cupys_own_calls_are_retried(card, torch, cupy):
 
 
 @pytest.mark.isolated
-def test_cupy_that_started_first_gets_memory_after_a_synchronization(take_card):
+def test_cupy_that_started_first_gets_memory_after_a_synchronization(take_gpu):
     import cupy
     import torch
 
-    take_card()
+    take_gpu()
     cupy.empty(1)
     unipool.install()
     _weights, size = load_weights(torch)

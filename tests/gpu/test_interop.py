@@ -176,7 +176,7 @@ def test_a_loop_that_runs_ahead_of_the_device_holds_a_few_arrays(torch, cupy, sh
     assert len(addresses) <= 8
 
 
-def test_a_hand_over_inside_a_capture_does_not_break_it(torch, cupy):
+def test_an_exchange_inside_a_capture_does_not_break_it(torch, cupy):
     values, graph = torch.ones(1024, device="cuda"), torch.cuda.CUDAGraph()
     cupy.asarray(values).__iadd__(1)
     with torch.cuda.graph(graph):
@@ -187,7 +187,7 @@ def test_a_hand_over_inside_a_capture_does_not_break_it(torch, cupy):
     assert doubled[0].item() == 6
 
 
-def test_torch_compile_traces_round_a_hand_over(torch):
+def test_torch_compile_traces_round_an_exchange(torch):
     graphs = []
 
     @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
