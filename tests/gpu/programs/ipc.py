@@ -265,7 +265,7 @@ def a_read_on_another_stream_ends_before_the_block_is_reused(receiver):
 
 def most_of_the_gpu_is_sent_and_then_reused(receiver):
     total = torch.cuda.mem_get_info()[1]
-    # The first is moved, which needs memory that no exported chunk has taken.
+    # The first is moved, which needs memory that no exported segment has taken.
     for sizes in ([6 << 30], [total // 200] * 110, [total // 40] * 32):
         model = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
         for tensor in model:
