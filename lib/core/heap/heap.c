@@ -250,7 +250,7 @@ void unipool_heap_put_stamped(unipool_heap *heap, unipool_block *block) {
                  (!block->needs_marker || home->kind == UNIPOOL_FOR_A_GRAPH);
   block = put_on_list(heap, returns ? home : &heap->deferred, block);
   /* The stream also takes adjacent released space, or the two could never merge. */
-  if (block->list->kind == UNIPOOL_FOR_A_STREAM && block->segment->kind != UNIPOOL_SMALL) {
+  if (returns && home->kind == UNIPOOL_FOR_A_STREAM && block->segment->kind != UNIPOOL_SMALL) {
     if (LIES_ON(block->after, &heap->released)) move(heap, block->after, home);
     if (LIES_ON(block->before, &heap->released)) move(heap, block->before, home);
   }
