@@ -153,7 +153,7 @@ bool unipool_library_holds(const unipool_library *library, const void *address) 
 
 static bool store(const unipool_library *library, uintptr_t slot, void *function) {
   const ElfW(Phdr) *data = loaded_at(library, slot);
-  if (!data || !(data->p_flags & PF_W) || slot % sizeof function) return false;
+  if (!data || !(data->p_flags & PF_W)) return false;
   /* The loader has sealed the pages of this segment, except a last one that it only begins. */
   const ElfW(Phdr) *relro = segment(library, PT_GNU_RELRO);
   uintptr_t size = (uintptr_t)sysconf(_SC_PAGESIZE);
@@ -191,10 +191,9 @@ int unipool_library_rewrite(const unipool_library *library, unipool_chooser *cho
       if (!IS_IMPORT(ELF64_R_TYPE(entry->r_info)) || entry->r_addend) continue;
       /* A function that the library defines is its own stub, which goes on to ask dlsym. */
       const ElfW(Sym) *symbol = &symbols[ELF64_R_SYM(entry->r_info)];
-      if (symbol->st_shndx) continue;
       uintptr_t slot = library->base + entry->r_offset;
-      const void *current;
-      memcpy((void *)&current, (const void *)slot, sizeof current);
+      if (symbol->st_shndx || slot % sizeof(void *)) continue;
+      const void *current = __atomic_load_n((void **)slot, __ATOMIC_ACQUIRE);
       void *function = choose(names + symbol->st_name, current, argument);
       if (function) rewritten += store(library, slot, function);
     }
