@@ -109,7 +109,7 @@ def options():
 
 @pytest.fixture(scope="session")
 def soon():
-    """Gives a function that says whether a condition comes true. Its patience is no target."""
+    """Gives a function that says whether a condition comes true. Its timeout is no target."""
 
     def comes_true(condition):
         deadline = time.monotonic() + 10

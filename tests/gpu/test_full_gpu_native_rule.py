@@ -164,7 +164,7 @@ def test_changing_sizes_stay_within_a_limit(frameworks, streams):
 
 
 def test_cupy_and_torch_take_each_others_pinned_memory(torch, cupy, shared):
-    """It needs the GPU to itself: other processes can make a fence late, and the pool grow."""
+    """It needs the GPU to itself: other processes can make a marker late, and the pool grow."""
     import cupyx
 
     unipool.trim()

@@ -150,7 +150,7 @@ def test_every_framework_may_borrow_from_every_other(shared):
 
 
 def test_the_legacy_stream_waits_for_a_blocking_one_that_has_been_destroyed(torch, cupy):
-    """A loan from the legacy stream counts on this, and it is so with --native too."""
+    """Borrowing from the legacy stream counts on this, and it is so with --native too."""
     borrower = CuPy()
     results = []
     for value in range(ROUNDS):

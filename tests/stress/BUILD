@@ -14,7 +14,7 @@ cc_library(
     ],
     hdrs = [
         "block_kinds.h",
-        "ledger.h",
+        "claims.h",
         "model.h",
     ],
     copts = ["-O2"],

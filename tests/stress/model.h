@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "tests/stress/block_kinds.h"
-#include "tests/stress/ledger.h"
+#include "tests/stress/claims.h"
 
 namespace model {
 

@@ -53,6 +53,7 @@ unsigned habits_for(uint64_t seed) {
   unsigned habits = 0;
   for (int habit = 0; habit < model::kHabits; habit++)
     habits |= strstr(named, model::kHabitNames[habit]) ? 1U << habit : 0;
+  EXPECT_NE(habits, 0U) << "MODEL_HABITS names no habit";
   return habits;
 }
 

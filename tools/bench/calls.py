@@ -9,7 +9,7 @@ from unipool import _core
 from .results import Results
 
 ROOT = Path(__file__).parents[2]
-PATIENCE_A_ROUND = 5  # seconds
+TIMEOUT_A_ROUND = 5  # seconds
 
 
 def run(results: Results, rounds: int) -> None:
@@ -19,7 +19,7 @@ def run(results: Results, rounds: int) -> None:
         linking = [f"-L{_core.PACKAGE}", f"-Wl,-rpath,{_core.PACKAGE}", "-lunipool", "-lcuda"]
         build = ["c++", "-std=c++17", "-O2", "-pthread", *source, *linking, "-o", binary]
         subprocess.run(list(map(str, build)), check=True)
-        limit = str(30 + PATIENCE_A_ROUND * rounds)
+        limit = str(30 + TIMEOUT_A_ROUND * rounds)
         finished = subprocess.run(
             ["timeout", "-sKILL", limit, str(binary), str(rounds)],
             stdout=subprocess.PIPE,

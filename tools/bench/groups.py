@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from . import calls, jobs, report
 from .contenders import BEST_TORCH, RMM, Contender
 from .turns import Bench
-from .worker import PATIENCE_AT_START, Worker
+from .worker import TIMEOUT_AT_START, Worker
 
 # Enough live bytes that the GPU takes longer over a step than the host does.
 STEPS_PEAK = 8 << 30
@@ -252,7 +252,7 @@ def run(bench: Bench, names: list[str], lineup: Lineup) -> None:
     everyone = [worker for crew in crews for worker in crew.values()]
     for worker in everyone:
         worker.send("worker.started")
-    bench.gather("start", everyone, PATIENCE_AT_START)
+    bench.gather("start", everyone, TIMEOUT_AT_START)
     for name, team in teams.items():
         print(f"== {name}, at {time.monotonic() - started:.0f} s", flush=True)
         for worker in everyone:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .results import Results
-from .worker import PATIENCE, Worker
+from .worker import TIMEOUT, Worker
 
 
 @dataclass
@@ -22,13 +22,13 @@ class Bench:
         return [job for job in jobs if any(word in job for word in self.job_words)] or list(jobs)
 
     def gather(
-        self, row: str, workers: list[Worker], patience: int = PATIENCE
+        self, row: str, workers: list[Worker], timeout: int = TIMEOUT
     ) -> dict[Worker, Any]:
         """The answers of those that did what they were sent."""
         answers = {}
         for worker in workers:
             try:
-                answers[worker] = worker.receive(patience)
+                answers[worker] = worker.receive(timeout)
             except RuntimeError as error:
                 self.results.fail(row, error)
         return answers

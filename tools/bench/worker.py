@@ -16,8 +16,8 @@ import unipool
 from . import gpu
 from .contenders import Contender
 
-PATIENCE = 40  # seconds
-PATIENCE_AT_START = 300  # a first start compiles unipool's allocator for torch
+TIMEOUT = 40  # seconds
+TIMEOUT_AT_START = 300  # a first start compiles unipool's allocator for torch
 MOST_LOSSES = 2  # in a group, since each crash or hang costs many seconds
 
 # By name. One keyed (name, reference) is not the contender's, but something to compare it with.
@@ -109,9 +109,9 @@ class Worker:
         with contextlib.suppress(OSError):
             self._pipe.send((function, arguments))
 
-    def receive(self, patience: int = PATIENCE) -> Any:
+    def receive(self, timeout: int = TIMEOUT) -> Any:
         try:
-            if not self._pipe.poll(patience):
+            if not self._pipe.poll(timeout):
                 raise TimeoutError
             answer = self._pipe.recv()
         except (EOFError, OSError) as error:

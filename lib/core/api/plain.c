@@ -80,7 +80,7 @@ static unipool_block *add_to_tree(unipool_block *block) {
 }
 
 static unipool_block *claim(const void *ptr) {
-  unipool_block key = {.tag = (uintptr_t)ptr};
+  unipool_block key = {.word = (uintptr_t)ptr};
   if (unipool_block_address(&key) != (uintptr_t)ptr) return NULL;
   unipool_lock(&tree_lock, UNIPOOL_RANK_TABLE);
   unipool_block **entry = tfind(&key, &tree, by_address);

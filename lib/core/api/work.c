@@ -8,7 +8,7 @@
 unipool_status unipool_adapter_await_device(int ordinal) {
   UNIPOOL_TRY(unipool_device_check(ordinal));
   unipool_wait_result waited;
-  /* Ignores interruptions, because the caller unmaps memory next. */
+  /* Ignores interruptions, as the driver's own synchronization does. */
   do {
     waited = unipool_wait(unipool_device_bit(ordinal), UINT64_MAX);
   } while (waited.interrupted);

@@ -26,7 +26,7 @@ typedef enum unipool_block_state {
 typedef struct unipool_block {
   /* The address and whether it is live share a word, so that one exchange checks both. A record
    * fills one pair of cache lines, so that two threads' records never share one. */
-  _Alignas(128) _Atomic uintptr_t tag;
+  _Alignas(128) _Atomic uintptr_t word;
   _Atomic(struct unipool_block *) same_bucket;
   size_t size;
   _Atomic size_t requested;
@@ -65,7 +65,7 @@ typedef struct unipool_block {
   struct unipool_free_list *list; /* NULL unless it is idle */
 } unipool_block;
 
-enum { UNIPOOL_TAG_LIVE = 1, UNIPOOL_TAG_CLAIMED = 2, UNIPOOL_TAG_STATE = 3 };
+enum { UNIPOOL_WORD_LIVE = 1, UNIPOOL_WORD_CLAIMED = 2, UNIPOOL_WORD_STATE = 3 };
 
 #ifdef UNIPOOL_DEBUG
 static inline void unipool_block_move(unipool_block *block, unipool_block_state from,
@@ -80,25 +80,25 @@ static inline void unipool_block_move(unipool_block *block, unipool_block_state 
 #define unipool_block_detach(block, state) unipool_block_move(block, state, UNIPOOL_DETACHED)
 
 static inline uintptr_t unipool_block_address(const unipool_block *block) {
-  return UNIPOOL_PEEK(block->tag) & ~(uintptr_t)UNIPOOL_TAG_STATE;
+  return UNIPOOL_PEEK(block->word) & ~(uintptr_t)UNIPOOL_WORD_STATE;
 }
 
 /* A claimed block counts as live. */
 static inline bool unipool_block_is_live(const unipool_block *block) {
-  return block->tag & UNIPOOL_TAG_STATE;
+  return block->word & UNIPOOL_WORD_STATE;
 }
 
 /* Makes a new or claimed block live. */
 static inline void *unipool_block_publish(unipool_block *block) {
   uintptr_t address = unipool_block_address(block);
   unipool_block_attach(block, UNIPOOL_LIVE);
-  atomic_store_explicit(&block->tag, address | UNIPOOL_TAG_LIVE, memory_order_release);
+  atomic_store_explicit(&block->word, address | UNIPOOL_WORD_LIVE, memory_order_release);
   return (void *)address;
 }
 
 /* Ends a claim. The block is freed, and stays detached. */
 static inline void unipool_block_mark_free(unipool_block *block) {
-  atomic_store_explicit(&block->tag, unipool_block_address(block), memory_order_release);
+  atomic_store_explicit(&block->word, unipool_block_address(block), memory_order_release);
 }
 
 static inline unipool_block_info unipool_block_describe(const unipool_block *block) {

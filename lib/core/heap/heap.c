@@ -35,7 +35,7 @@ static unipool_block *new_record(unipool_heap *heap, unipool_segment *segment, u
                                  size_t size) {
   unipool_block *record = heap->spare_records;
   heap->spare_records = record->after;
-  UNIPOOL_POKE(record->tag, address);
+  UNIPOOL_POKE(record->word, address);
   record->size = size;
   record->segment = segment;
   record->freed_at = 0;

@@ -53,21 +53,21 @@ static unipool_block *search_locked(uintptr_t address, bool on_host) {
 }
 
 static inline uintptr_t try_claim(unipool_block *block, uintptr_t address) {
-  uintptr_t tag = address | UNIPOOL_TAG_LIVE;
-  if (atomic_compare_exchange_strong(&block->tag, &tag, address | UNIPOOL_TAG_CLAIMED)) {
+  uintptr_t word = address | UNIPOOL_WORD_LIVE;
+  if (atomic_compare_exchange_strong(&block->word, &word, address | UNIPOOL_WORD_CLAIMED)) {
     unipool_block_detach(block, UNIPOOL_LIVE);
   }
-  return tag ^ address;
+  return word ^ address;
 }
 
 static inline unipool_block *claim(const void *ptr, bool on_host) {
   uintptr_t address = (uintptr_t)ptr;
   unipool_block *block = search(address, on_host, UNLOCKED_STEPS);
-  if (block && try_claim(block, address) == UNIPOOL_TAG_LIVE) return block;
+  if (block && try_claim(block, address) == UNIPOOL_WORD_LIVE) return block;
   while ((block = search_locked(address, on_host))) {
     uintptr_t state = try_claim(block, address);
-    if (state == UNIPOOL_TAG_LIVE) return block;
-    if (state != UNIPOOL_TAG_CLAIMED) break;
+    if (state == UNIPOOL_WORD_LIVE) return block;
+    if (state != UNIPOOL_WORD_CLAIMED) break;
     sched_yield();
   }
   return NULL;

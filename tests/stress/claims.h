@@ -1,6 +1,6 @@
 // The memory that the model's programs have a claim on, which no allocation may be given.
-#ifndef UNIPOOL_TESTS_STRESS_LEDGER_H_
-#define UNIPOOL_TESTS_STRESS_LEDGER_H_
+#ifndef UNIPOOL_TESTS_STRESS_CLAIMS_H_
+#define UNIPOOL_TESTS_STRESS_CLAIMS_H_
 
 #include <algorithm>
 #include <map>
@@ -62,4 +62,4 @@ class Claims {
 
 }  // namespace model
 
-#endif  // UNIPOOL_TESTS_STRESS_LEDGER_H_
+#endif  // UNIPOOL_TESTS_STRESS_CLAIMS_H_
