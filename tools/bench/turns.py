@@ -21,9 +21,7 @@ class Bench:
         """Those that were asked for, or else all."""
         return [job for job in jobs if any(word in job for word in self.job_words)] or list(jobs)
 
-    def gather(
-        self, row: str, workers: list[Worker], timeout: int = TIMEOUT
-    ) -> dict[Worker, Any]:
+    def gather(self, row: str, workers: list[Worker], timeout: int = TIMEOUT) -> dict[Worker, Any]:
         """The answers of those that did what they were sent."""
         answers = {}
         for worker in workers:
