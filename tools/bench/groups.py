@@ -12,7 +12,7 @@ from .contenders import BEST_TORCH, RMM, Contender
 from .turns import Bench
 from .worker import TIMEOUT_AT_START, Worker
 
-# Enough live bytes that the GPU takes longer over a step than the host does.
+# At this size the host is the bottleneck of some jobs, and the GPU of others.
 STEPS_PEAK = 8 << 30
 TIGHT_SHARE_OF_GPU, TIGHT_SHARE_OF_ROOM = 0.15, 0.95
 STEPS_JOBS = [*(job.name for job in jobs.STEPS), "prepared"]
