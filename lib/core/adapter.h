@@ -221,6 +221,10 @@ UNIPOOL_API const char *unipool_adapter_requester(void);
 /* The `wait` option from now, but no more than `longest`, in nanoseconds of CLOCK_MONOTONIC. */
 UNIPOOL_API uint64_t unipool_adapter_deadline(uint64_t longest);
 
+/* Whether the process waits at an interactive prompt, for `neighbours=auto`. True lapses after a
+ * second, since a cell that holds its interpreter's lock keeps the caller from saying otherwise. */
+UNIPOOL_API void unipool_adapter_note_prompt(bool waiting);
+
 UNIPOOL_API unipool_status unipool_adapter_start(int device);
 
 /* Starts the device, and restores the release threshold that another library has overwritten. */

@@ -64,6 +64,21 @@ TEST(Options, OtherKindsAreCheckedToo) {
   EXPECT_EQ(fake_cuda_calls(nullptr), 0U);
 }
 
+TEST(Options, NeighboursIsAFlagThatMayBeAuto) {
+  EXPECT_EQ(option("neighbours"), "auto");
+  for (const char *typed : {"0", "off", "none", "No", "false"}) {
+    MUST(wrap_set_option("neighbours", typed));
+    EXPECT_FALSE(unipool_adapter_option_is_on("neighbours")) << typed;
+  }
+  for (const char *typed : {"1", "on", "yes", "True", "Auto"}) {
+    MUST(wrap_set_option("neighbours", typed));
+    EXPECT_TRUE(unipool_adapter_option_is_on("neighbours")) << typed;
+  }
+  EXPECT_EQ(wrap_set_option("neighbours", "maybe"), UNIPOOL_INVALID_ARGUMENT);
+  EXPECT_MENTIONS(unipool_last_error(), "not one of: on, off, auto");
+  EXPECT_EQ(wrap_set_option("poison", "auto"), UNIPOOL_INVALID_ARGUMENT);
+}
+
 TEST(Options, ABadVariableStopsTheStartUntilItIsOverridden) {
   setenv("UNIPOOL_CACHE", "lots", 1);
   EXPECT_EQ(wrap_alloc(1, 0, nullptr).status, UNIPOOL_INVALID_ARGUMENT);

@@ -81,6 +81,7 @@ class Neighbours : public testing::Test {
   Neighbours() {
     setenv("FAKE_CUDA_GPU", ("/proc/self/fd/" + std::to_string(memfd_create("device", 0))).c_str(),
            1);
+    setenv("UNIPOOL_NEIGHBOURS", "on", 1);
   }
 };
 
@@ -127,6 +128,28 @@ TEST_F(Neighbours, TakeTurnsAtMostOfTheDevice) {
   });
   use_device();
   laps(other);
+  other.say();
+}
+
+TEST_F(Neighbours, ByDefaultGiveOnlyWhileWordOfAPromptIsFresh) {
+  unsetenv("UNIPOOL_NEIGHBOURS");
+  Process other([](Line parent) {
+    hold_idle(parent);
+    unipool_adapter_note_prompt(true);
+    std::this_thread::sleep_for(1s);
+    parent.pass();
+    EXPECT_TRUE(eventually([] {
+      unipool_adapter_note_prompt(true);
+      return stats().reserved < kMost;
+    }));
+    parent.hear();
+  });
+  other.hear();
+  EXPECT_FALSE(fits(kMost));
+  other.pass();
+  EXPECT_FALSE(fits(kMost));
+  other.say();
+  EXPECT_TRUE(soon_fits(kMost));
   other.say();
 }
 

@@ -13,7 +13,7 @@ from native_rule import Gate
 
 import unipool
 
-pytestmark = [pytest.mark.isolated, pytest.mark.usefixtures("gpu")]
+pytestmark = [pytest.mark.isolated(UNIPOOL_NEIGHBOURS="on"), pytest.mark.usefixtures("gpu")]
 
 ASKER = """
 import sys, unipool

@@ -1,4 +1,4 @@
-"""Two processes on GPU 0, which they need to themselves: transfers, and the cost of listening."""
+"""Two processes on GPU 0, alone there, with neighbours=on: transfers, and listening's cost."""
 
 import argparse
 import contextlib
@@ -91,7 +91,7 @@ def _count_wake_ups() -> int:
 
 def _time_joining() -> float:
     start = time.perf_counter()
-    _options.apply({"neighbours": True})
+    _options.apply({"neighbours": "on"})
     return time.perf_counter() - start
 
 

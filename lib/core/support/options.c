@@ -40,8 +40,10 @@ static const char *parse(int option, const char *typed, char *text, uint64_t *va
       return is_auto ? NULL : unipool_parse_size(text, value);
     case UNIPOOL_DURATION:
       return is_auto ? NULL : unipool_parse_duration(text, value);
-    case UNIPOOL_FLAG:
-      return unipool_parse_flag(text, value);
+    case UNIPOOL_FLAG: {
+      const char *refusal = is_auto ? NULL : unipool_parse_flag(text, value);
+      return refusal && *table[option].choices ? "it is not one of: " : refusal;
+    }
     case UNIPOOL_CHOICE:
       return unipool_parse_choice(text, table[option].choices, value);
     default:

@@ -19,7 +19,7 @@
   X(HOST_LIMIT, "host_limit", SIZE, "off", "")                                   \
   X(POISON, "poison", FLAG, "off", "")                                           \
   X(SITES, "sites", FLAG, "off", "")                                             \
-  X(NEIGHBOURS, "neighbours", FLAG, "on", "")                                    \
+  X(NEIGHBOURS, "neighbours", FLAG, "auto", "on, off, auto")                     \
   X(TRACE, "trace", TEXT, "", "")
 
 typedef enum unipool_option {
@@ -57,7 +57,8 @@ enum { UNIPOOL_OPTION_CAPACITY = 4096 };
 
 extern _Atomic uint64_t unipool_option_values[UNIPOOL_MOST_OPTIONS];
 
-/* Nanoseconds for a duration, the index of a choice, and for a flag or text whether it is set. */
+/* Nanoseconds for a duration, the index of a choice, and for a flag or text whether it is set.
+ * UNIPOOL_AUTO for a size, duration or flag that is `auto`. */
 static inline uint64_t unipool_option_value(unipool_option option) {
   return atomic_load_explicit(&unipool_option_values[option], memory_order_relaxed);
 }

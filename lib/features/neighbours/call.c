@@ -34,9 +34,9 @@ unipool_call *unipool_call_open(int ordinal) {
   return call;
 }
 
-void unipool_call_trim(unipool_call *call, int index, uint64_t until) {
+void unipool_call_trim(unipool_call *call, int index, unipool_topic topic, uint64_t until) {
   call->neighbours[index].state = UNIPOOL_TRIMMING;
-  ask(call, index, UNIPOOL_TRIM, unipool_excess(until, unipool_now()));
+  ask(call, index, topic, unipool_excess(until, unipool_now()));
 }
 
 static void take_report(unipool_call *call, int index) {
@@ -96,7 +96,8 @@ UNIPOOL_API unipool_status unipool_adapter_call_neighbours(
     for (int index = 0; index < call->count; index++) {
       const unipool_neighbour *each = &call->neighbours[index];
       bool chosen = trimmed == UNIPOOL_TRIM_ALL || trimmed == each->pid;
-      if (chosen && each->state == UNIPOOL_COUNTED) unipool_call_trim(call, index, reply_by);
+      if (chosen && each->state == UNIPOOL_COUNTED)
+        unipool_call_trim(call, index, UNIPOOL_TRIM, reply_by);
     }
   }
   for (int index = 0; index < call->count; index++) visit(&call->neighbours[index]);

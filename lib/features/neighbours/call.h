@@ -38,7 +38,7 @@ typedef struct unipool_call {
 unipool_call *unipool_call_open(int ordinal);
 
 /* Asks a neighbour that has reported to trim. It goes on, as its work finishes, until `until`. */
-void unipool_call_trim(unipool_call *call, int index, uint64_t until);
+void unipool_call_trim(unipool_call *call, int index, unipool_topic topic, uint64_t until);
 
 /* Receives the next reports. It waits for first reports until `reply_by`, and for trims until
  * `deadline`. False once nobody is left to wait for. */

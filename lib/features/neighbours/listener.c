@@ -10,6 +10,7 @@
 #include "lib/core/support/clock.h"
 #include "lib/core/support/options.h"
 #include "lib/features/neighbours/call.h"
+#include "lib/features/neighbours/consent.h"
 
 /* Between two checks of unfinished work. */
 #define POLL_INTERVAL UNIPOOL_MILLISECOND
@@ -18,6 +19,7 @@ typedef struct caller {
   uint64_t expires;
   uint64_t trims_until; /* 0 unless it has asked for a trim */
   uint64_t held;        /* as it was last told */
+  bool needs_consent;
 } caller;
 
 /* Entry 0 is the listening socket, and the callers follow. */
@@ -54,6 +56,7 @@ static void fill_report(unipool_pool_state *pool, unipool_report *report) {
   report->idle = totals.reserved - unipool_excess(totals.used, cached);
   report->reserve = reserve_of(pool);
   report->limit = pool->settings.limit;
+  report->refuses = pool->memory.pool && !unipool_consents_to_give();
   snprintf(report->program, UNIPOOL_NAME_SIZE, "%s", program_invocation_short_name);
   for (int owner = 0, count = unipool_owner_count(); owner < count; owner++) {
     snprintf(report->owners[owner].name, UNIPOOL_NAME_SIZE, "%s", unipool_owner_name(owner));
@@ -102,7 +105,7 @@ static bool accept_caller(listener *self) {
   return true;
 }
 
-/* These two say whether the call goes on. */
+/* These three say whether the call goes on. */
 
 static bool send_report(listener *self, int index, unipool_progress progress) {
   unipool_report report;
@@ -121,9 +124,17 @@ static bool read_question(listener *self, int index) {
     return false;
   }
   if (question.topic == UNIPOOL_COUNTERS) return send_report(self, index, UNIPOOL_DONE);
+  self->callers[index].needs_consent = question.topic == UNIPOOL_TRIM_IF_WILLING;
   self->callers[index].trims_until =
       unipool_now() + unipool_min(question.timeout, UNIPOOL_NEIGHBOURS_TIMEOUT);
   return true;
+}
+
+/* Consent may end between a report and the request, or during a trim. */
+static bool check_consent(listener *self, int index) {
+  if (!self->callers[index].needs_consent || unipool_consents_to_give()) return true;
+  send_report(self, index, UNIPOOL_DONE);
+  return false;
 }
 
 static void trim(listener *self) {
@@ -146,7 +157,7 @@ static uint64_t serve(listener *self) {
   for (int index = self->count; --index;) {
     const caller *each = &self->callers[index];
     if ((self->sockets[index].revents && !read_question(self, index)) ||
-        unipool_now() >= each->expires) {
+        unipool_now() >= each->expires || !check_consent(self, index)) {
       disconnect(self, index);
     } else {
       next = unipool_min(next, each->expires);

@@ -4,7 +4,8 @@
 
 #include "lib/core/policy/pool.h"
 
-/* Starts it, once, if neighbours are on. If it gets no socket slot, the process is never asked. */
+/* Starts it, once, unless neighbours are off. If it gets no socket slot, the process is never
+ * asked. */
 void unipool_listener_start(unipool_pool_state *pool);
 
 #endif /* UNIPOOL_FEATURES_NEIGHBOURS_LISTENER_H_ */

@@ -77,8 +77,8 @@ void unipool_slots_visit(int ordinal, void (*met)(int socket, int pid, void *), 
 
 bool unipool_question_receive(int socket, unipool_question *question) {
   return unipool_socket_receive(socket, question, sizeof *question) &&
-         question->protocol == UNIPOOL_PROTOCOL &&
-         (question->topic == UNIPOOL_COUNTERS || question->topic == UNIPOOL_TRIM);
+         question->protocol == UNIPOOL_PROTOCOL && question->topic >= UNIPOOL_COUNTERS &&
+         question->topic <= UNIPOOL_TRIM_IF_WILLING;
 }
 
 static void make_printable(char name[UNIPOOL_NAME_SIZE]) {

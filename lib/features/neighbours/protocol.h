@@ -10,9 +10,13 @@
 enum { UNIPOOL_SLOTS = 128, UNIPOOL_NAME_SIZE = 32 };
 
 /* Opens every message. The last letter changes whenever a message does. */
-#define UNIPOOL_PROTOCOL UINT64_C(0x416c6f6f70696e75) /* "unipoolA" */
+#define UNIPOOL_PROTOCOL UINT64_C(0x426c6f6f70696e75) /* "unipoolB" */
 
-typedef enum unipool_topic { UNIPOOL_COUNTERS = 1, UNIPOOL_TRIM } unipool_topic;
+typedef enum unipool_topic {
+  UNIPOOL_COUNTERS = 1,
+  UNIPOOL_TRIM,           /* from `unipool trim` */
+  UNIPOOL_TRIM_IF_WILLING /* from a neighbour that wants the memory */
+} unipool_topic;
 
 typedef struct unipool_question {
   uint64_t protocol;
@@ -34,6 +38,7 @@ typedef struct unipool_report {
   uint64_t idle;
   uint64_t reserve;
   uint64_t limit;
+  uint64_t refuses; /* it would trim only for `unipool trim` */
   char program[UNIPOOL_NAME_SIZE];
   struct {
     char name[UNIPOOL_NAME_SIZE];

@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Mapping
 
+from . import _prompt
 from ._core import check, library
 from ._imports import MODULES
 from .intercept import routing
@@ -85,3 +86,5 @@ def apply(options: Mapping[str, object]) -> None:
         for name, previous in before.items():
             _set(name, previous)
         raise
+    if get("neighbours").lower() == "auto":
+        _prompt.watch()

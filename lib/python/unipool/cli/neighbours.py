@@ -29,7 +29,7 @@ class Report(ctypes.Structure):
     _fields_ = (
         *(
             (name, c_uint64)
-            for name in ("protocol", "progress", "held", "idle", "reserve", "limit")
+            for name in ("protocol", "progress", "held", "idle", "reserve", "limit", "refuses")
         ),
         ("program", c_char * 32),
         ("owners", _Owner * 17),

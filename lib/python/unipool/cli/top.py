@@ -131,7 +131,7 @@ def trim(pid: int | None) -> int:
     if pid and not asked:
         raise _core.Error(
             f"process {pid} is not one of yours that runs this release of unipool on a visible "
-            "device, with neighbours on"
+            "device, with neighbours on or auto"
         )
     for gpu, each in asked:
         print(f"GPU {gpu.index}: process {each.pid or '?'} {_outcome(each)}")
