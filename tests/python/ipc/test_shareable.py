@@ -3,6 +3,7 @@
 import ctypes
 import os
 import pickle
+import select
 import site
 import socket
 import subprocess
@@ -69,6 +70,22 @@ def eventually(condition):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)
     return condition()
+
+
+def own_handle():
+    unipool.install()
+    return protocol.Handle.from_buffer_copy(sender.export(_core.allocate(MiB, 0, None))[0])
+
+
+def connect(handle):
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(protocol.socket_address(handle.sender))
+    connection.settimeout(30)
+    return connection
+
+
+def is_served(client):
+    return client._ask(protocol.Request.POOL, 0) is not None
 
 
 def check_sending(other, framework, make, described):
@@ -142,14 +159,11 @@ def test_anything_else_is_refused_by_name():
 
 @isolated
 def test_the_descriptor_goes_only_to_whoever_has_the_secret_even_at_exit(monkeypatch):
-    unipool.install()
-    handle = protocol.Handle.from_buffer_copy(sender.export(_core.allocate(MiB, 0, None))[0])
+    handle = own_handle()
     monkeypatch.delattr(threading.Thread, "start")  # which fails at exit in Python 3.12.2
 
     def descriptors_for(secret):
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(30)
-            connection.connect(protocol.socket_address(handle.sender))
+        with connect(handle) as connection:
             connection.sendall(secret + protocol.MESSAGE.pack(protocol.Request.POOL, 0))
             try:
                 return len(socket.recv_fds(connection, 1, 1)[1])
@@ -160,6 +174,50 @@ def test_the_descriptor_goes_only_to_whoever_has_the_secret_even_at_exit(monkeyp
     assert descriptors_for(bytes(handle.secret)) == 1
     (received,) = receiver._Sender(handle)._ask(protocol.Request.POOL, 0)
     assert not os.get_inheritable(received)
+
+
+@isolated
+def test_a_silent_client_is_dropped_and_holds_nobody_up_but_an_idle_receiver_stays():
+    handle = own_handle()
+    idle, silent = receiver._Sender(handle), connect(handle)
+    assert is_served(receiver._Sender(handle))
+    assert not select.select([silent], [], [], 0)[0]
+    assert silent.recv(1) == b""
+    assert is_served(idle)
+
+
+@isolated
+def test_many_silent_clients_do_not_use_up_the_senders_descriptors(monkeypatch):
+    monkeypatch.setattr(sender, "_SECONDS_FOR_THE_SECRET", 600)
+    handle = own_handle()
+    silent = [connect(handle) for _ in range(sender._MOST_SILENT + 20)]
+    assert is_served(receiver._Sender(handle))
+    assert {client.recv(1) for client in silent[:20]} == {b""}
+
+
+@isolated
+def test_a_client_that_reads_no_answers_holds_nobody_up():
+    handle = own_handle()
+    deaf = connect(handle)
+    with pytest.raises(ConnectionError):
+        deaf.sendall(bytes(handle.secret))
+        while True:
+            deaf.sendall(protocol.MESSAGE.pack(protocol.Request.BORROW, 9))
+    assert is_served(receiver._Sender(handle))
+
+
+@isolated
+def test_a_receiver_that_stalls_before_its_secret_connects_again(monkeypatch):
+    monkeypatch.setattr(sender, "_SECONDS_FOR_THE_SECRET", 1)
+    handle = own_handle()
+
+    def stall_once(connection, *arguments):
+        monkeypatch.delattr(socket.socket, "sendall")
+        assert connection.recv(1) == b""
+        connection.sendall(*arguments)
+
+    monkeypatch.setattr(socket.socket, "sendall", stall_once)
+    assert is_served(receiver._Sender(handle))
 
 
 @isolated

@@ -34,20 +34,28 @@ class _Pool:
             self._close(self.cuda_pool)
 
 
+def _connect(handle: Handle) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(None)
+    try:
+        connection.connect(socket_address(handle.sender))
+        connection.sendall(bytes(handle.secret), socket.MSG_NOSIGNAL)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
 class _Sender:
     """The connection to one sender, which lasts until either process ends."""
 
     def __init__(self, handle: Handle) -> None:
         self._pools: dict[int, _Pool] = {}
         self._asking = threading.RLock()
-        self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.settimeout(None)
         try:
-            self.socket.connect(socket_address(handle.sender))
-            self.socket.sendall(bytes(handle.secret), socket.MSG_NOSIGNAL)
-        except OSError:
-            self.socket.close()
-            raise
+            self.socket = _connect(handle)
+        except BrokenPipeError:  # this thread stalled before it gave the secret, and was dropped
+            self.socket = _connect(handle)
 
     def tell(self, request: Request, number: int) -> None:
         self.socket.sendall(MESSAGE.pack(request, number), socket.MSG_NOSIGNAL)

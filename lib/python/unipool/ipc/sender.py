@@ -26,6 +26,8 @@ from .protocol import (
 )
 
 _PAUSE_WHILE_OUT_OF_DESCRIPTORS = 0.1  # seconds; the receiver waits meanwhile
+_SECONDS_FOR_THE_SECRET = 3.0
+_MOST_SILENT = 64  # so that they cannot use up the program's descriptors
 
 
 class NotOurs(_core.Error):
@@ -48,7 +50,9 @@ class _Server:
         listener.listen(socket.SOMAXCONN)
         self._sockets = selectors.PollSelector()
         self._sockets.register(listener, selectors.EVENT_READ)
-        # The arrays that each receiver has borrowed. Only those that gave the secret stay here.
+        # The deadline of each connection that has yet to give the secret, oldest first.
+        self._silent: dict[socket.socket, float] = {}
+        # The arrays that each of the others has borrowed.
         self._borrowed: dict[socket.socket, dict[int, object]] = {}
         os.register_at_fork(after_in_child=self._close_in_child)
         threading.Thread(target=self._serve, args=(listener,), name="unipool", daemon=True).start()
@@ -61,27 +65,38 @@ class _Server:
     def _serve(self, listener: socket.socket) -> None:
         """One thread serves all. Some Pythons start none while they wait for children at exit."""
         while True:
-            for key, _ in self._sockets.select():
+            # Read before the poll, so that a stall of this thread is not held against a client.
+            now = time.monotonic()
+            deadline = next(iter(self._silent.values()), None)
+            for key, _ in self._sockets.select(None if deadline is None else deadline - now):
                 ready = cast(socket.socket, key.fileobj)
                 if ready is listener:
                     self._accept(listener)
                 elif not self._receive(ready):
-                    self._sockets.unregister(ready)
-                    ready.close()
-                    self._borrowed.pop(ready, None)
+                    self._drop(ready)
+            for connection, deadline in list(self._silent.items()):
+                if deadline <= now or len(self._silent) > _MOST_SILENT:
+                    self._drop(connection)
+
+    def _drop(self, connection: socket.socket) -> None:
+        self._sockets.unregister(connection)
+        connection.close()
+        self._silent.pop(connection, None)
+        self._borrowed.pop(connection, None)
 
     def _accept(self, listener: socket.socket) -> None:
         try:
             connection, _ = listener.accept()
         except OSError:
             return time.sleep(_PAUSE_WHILE_OUT_OF_DESCRIPTORS)
-        connection.settimeout(None)
+        connection.setblocking(False)  # a client that reads no answers is dropped, not waited for
+        self._silent[connection] = time.monotonic() + _SECONDS_FOR_THE_SECRET
         self._sockets.register(connection, selectors.EVENT_READ)
 
     def _receive(self, connection: socket.socket) -> bool:
         """False once the connection is over. Messages are small, and so arrive whole."""
         with contextlib.suppress(OSError):
-            if connection not in self._borrowed:
+            if self._silent.pop(connection, None) is not None:
                 self._borrowed[connection] = {}
                 return secrets.compare_digest(connection.recv(SECRET_SIZE), self.secret)
             if len(message := connection.recv(MESSAGE.size)) == MESSAGE.size:
