@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import fcntl
 import hashlib
 import os
+import re
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,10 +24,28 @@ PACKAGE = Path(_core.PACKAGE)
 SOURCE = PACKAGE / "source"
 PREBUILT = PACKAGE / "built"
 OLDEST_MINOR = 6
+SECONDS_A_FAILURE_COUNTS = 300  # long enough for every rank of a job to start
+
+_ELF_HEADER = struct.Struct("=40xQ10xHH2x")  # the section table's offset, entry size and count
 
 
 class BuildError(_core.Error):
     pass
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _runtimes() -> str:
+    """The C and C++ runtimes of this process, which differ among machines that share a home."""
+    found = set()
+    with contextlib.suppress(OSError, ValueError):  # not glibc
+        found.add(str(os.confstr("CS_GNU_LIBC_VERSION")))
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
+        # PyTorch has loaded it, and the file's real name has the full version.
+        found.update(re.findall(r"/(libstdc\+\+\.so[.\d]*)", maps.read()))
+    return " ".join(sorted(found))
 
 
 @dataclass(frozen=True)
@@ -49,10 +72,11 @@ class Torch:
         )
 
     def file_name(self) -> str:
-        digest = hashlib.sha256(f"{self.commit} {self.cxx11_abi} {os.uname().machine}".encode())
-        for source in sorted([*SOURCE.rglob("*.*"), *PACKAGE.glob("include/*/*.h")]):
-            digest.update(source.read_bytes())
-        return f"torch-{self.version}-{digest.hexdigest()[:16]}.so"
+        """Its last part stands for the runtimes."""
+        sources = sorted([*SOURCE.rglob("*.*"), *PACKAGE.glob("include/*/*.h")])
+        build = f"{self.commit} {self.cxx11_abi} {os.uname().machine}".encode()
+        content = b"".join([build, *map(Path.read_bytes, sources)])
+        return f"torch-{self.version}-{_digest(content)}-{_digest(_runtimes().encode())}.so"
 
     def cuda_headers(self) -> Path:
         """Those of the wheels that came with torch, or else a toolkit's."""
@@ -114,36 +138,86 @@ def _compiler() -> list[str]:
     raise BuildError("no C++ compiler was found; install g++, or name one in CXX")
 
 
-def _compile(torch: Torch, target: Path) -> None:
-    command = [*_compiler(), *torch.compile_flags()]
-    # One process builds while the others wait, and the lock goes when a killed one does.
-    with target.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if target.exists():
-            return
+def _load(path: Path) -> None:
+    """Raises OSError if this process cannot use the file."""
+    with path.open("rb") as file:
+        header = file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size)
+        sections, size, count = _ELF_HEADER.unpack(header)
+        # The loader crashes on a copy that was cut short. The table of sections comes last.
+        if os.fstat(file.fileno()).st_size < sections + size * count:
+            raise OSError(f"{path} is not a whole library")
+    ctypes.CDLL(str(path))
+
+
+def _loads(path: Path) -> bool:
+    try:
+        _load(path)
+    except OSError:
+        return False
+    return True
+
+
+def _recent_failure(log: Path) -> str:
+    with contextlib.suppress(OSError), log.open(errors="replace") as lines:
+        # A file server's clock may be ahead of ours.
+        if abs(time.time() - os.fstat(lines.fileno()).st_mtime) < SECONDS_A_FAILURE_COUNTS:
+            return lines.readline().strip()
+    return ""
+
+
+def _compile(torch: Torch, command: list[str], target: Path, log: Path) -> None:
+    """Leaves a `target` that loads, or else a `log` whose first line says why there is none."""
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        output, draft = Path(scratch, target.name), Path(scratch, log.name)
+        command = [
+            *command,
+            *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-o", str(output)),
+            *source_arguments(),
+            *(f"-L{torch.folder / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"),
+            *(f"-L{PACKAGE}", "-lunipool"),
+        ]
+        # A folder with no room to record a failure is given up before the compiler runs.
+        draft.write_text(shlex.join(command))
         print(
             f"unipool: compiling once for torch {torch.version}, into {target.parent}",
             file=sys.stderr,
         )
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            output = Path(scratch, target.name)
-            command += [
-                *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-o", str(output)),
-                *source_arguments(),
-                *(f"-L{torch.folder / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"),
-                *(f"-L{PACKAGE}", "-lunipool"),
-            ]
-            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            if result.returncode:
-                log = target.with_suffix(".log")
-                log.write_text(f"{shlex.join(command)}\n{result.stderr}")
-                raise BuildError(
-                    f"the allocator does not compile for torch {torch.version}; "
-                    f"see {log}, and try a newer unipool"
-                )
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            failure = (
+                f"the allocator does not compile for torch {torch.version}; "
+                f"see {log}, and try a newer unipool"
+            )
+        else:
             with output.open() as built:
                 os.fsync(built.fileno())
             output.replace(target)
+            try:
+                _load(target)
+                return log.unlink(missing_ok=True)
+            except OSError as error:
+                target.unlink()
+                failure = (
+                    f"the allocator compiles for torch {torch.version} but does not load "
+                    f"({error}); set CXX to a compiler that fits this Python's C++ runtime"
+                )
+        draft.write_text(f"{failure}\n{shlex.join(command)}\n{result.stderr}")
+        draft.replace(log)
+        raise BuildError(failure)
+
+
+def _build_once(torch: Torch, target: Path, *, despite_failure: bool) -> None:
+    command = [*_compiler(), *torch.compile_flags()]
+    # A failure counts only against the compiler and headers that gave it.
+    log = target.with_suffix(f".{_digest(os.fsencode(shlex.join(command)))}.log")
+    # One process builds while the others wait, and the lock goes when a killed one does.
+    with target.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if _loads(target):
+            return
+        if not despite_failure and (failure := _recent_failure(log)):
+            raise BuildError(f"{failure} (as a build found in the last few minutes)")
+        _compile(torch, command, target, log)
 
 
 def _private_temporary_folder() -> list[Path]:
@@ -158,6 +232,7 @@ def _private_temporary_folder() -> list[Path]:
 
 
 def find_or_build(torch: Torch, *, for_every_user: bool = False) -> Path:
+    """A library that has loaded. `for_every_user` is `unipool build`, which always tries again."""
     name = torch.file_name()
     if chosen := _options.get("build_dir"):
         folders = [Path(chosen).expanduser().absolute()]
@@ -166,15 +241,21 @@ def find_or_build(torch: Torch, *, for_every_user: bool = False) -> Path:
         folders = [PREBUILT] * for_every_user + [cache / "unipool"] * cache.is_absolute()
         folders += _private_temporary_folder()
     if not for_every_user:
-        for folder in [PREBUILT, *folders]:
-            if os.path.exists(folder / name):
-                return folder / name
+        # An image may have been built on other runtimes than it runs on, and have no compiler.
+        prebuilt = sorted(PREBUILT.glob(f"{name.rpartition('-')[0]}-*.so"))
+        for path in [PREBUILT / name, *(folder / name for folder in folders), *prebuilt]:
+            if _loads(path):
+                return path
     for folder in folders:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            _compile(torch, folder / name)
+            if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+                continue
+            _build_once(torch, folder / name, despite_failure=for_every_user)
             return folder / name
         except OSError:
             continue
     tried = ", ".join(map(str, folders))
-    raise BuildError(f"cannot write to any of: {tried}; name a folder in UNIPOOL_BUILD_DIR")
+    raise BuildError(
+        f"cannot write and load a library in any of: {tried}; name a folder in UNIPOOL_BUILD_DIR"
+    )
