@@ -4,7 +4,7 @@ import ctypes
 import subprocess
 
 import pytest
-from helpers import ROOT, MiB, output, python, torch_on_fake_driver
+from helpers import ROOT, MiB, driver, output, python, torch_on_fake_driver
 
 import unipool
 from unipool import _core, _torch_build
@@ -111,6 +111,20 @@ def test_a_torch_that_the_subclass_does_not_fit_warns_once_and_allocates(tmp_pat
     tensor = torch.arange(MiB).cuda()
     assert _core.pool_of(tensor.data_ptr()) == unipool.pool_handle()
     assert tensor.cpu().equal(torch.arange(MiB))
+
+
+@pytest.mark.isolated(**torch_on_fake_driver(), FAKE_CUDA_DEVICES="4", UNIPOOL_RESERVE="64MiB")
+def test_figures_are_those_of_torchs_device_even_before_it_has_a_context(torch):
+    assert torch._C._cuda_getDeviceCount() == 4
+    torch.cuda.set_device(3)
+    _tensor = torch.empty(MiB, dtype=torch.uint8, device="cuda")
+    assert unipool.stats().frameworks["torch"] == MiB
+    assert torch.cuda.memory_allocated(0) == 0
+    driver("cuCtxSetCurrent", None)
+    torch._C._cuda_getDevice = lambda: 2  # as after set_device(2) on CUDA 11
+    assert unipool.stats().device == 2
+    started = filter(_core.library.unipool_adapter_idle_bytes, range(4))
+    assert list(started) == [2, 3]
 
 
 @isolated

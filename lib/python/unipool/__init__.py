@@ -63,15 +63,18 @@ def install(**options: str | float | bool | os.PathLike[str] | list[str] | None)
         sites.start()
 
 
-def stats(device: int | str = 0) -> Stats:
-    """The pool's totals on `device`, or on the "host", and the bytes that each framework holds."""
-    from . import _stats
+def stats(device: int | str | None = None) -> Stats:
+    """The pool's totals on `device`, or on the "host", and the bytes that each framework holds.
 
-    return _stats.read(_core.pool_number(device))
+    None is the thread's current device, or if it has none, the one that the process uses.
+    """
+    from . import _devices, _stats
+
+    return _stats.read(_devices.pool_number(device))
 
 
-def holders(device: int | str = 0, *, depth: int = 1) -> Holders:
-    """The live memory on `device` by framework, tag and line, largest first.
+def holders(device: int | str | None = None, *, depth: int = 1) -> Holders:
+    """The live memory on `device`, or the current one, by framework, tag and line, largest first.
 
     Lines need the option `sites`. With `depth` 2 each line is split by its caller, and so on; with
     0 lines are left out. `holders() - before` is what has changed.
@@ -91,9 +94,11 @@ def on_shortage(callback: Callable[[int, int], object]) -> Registration:
     return Registration(callback)
 
 
-def reset_peaks(device: int | str = 0) -> None:
+def reset_peaks(device: int | str | None = None) -> None:
     """Sets the peaks in stats() to their current values, except a framework's own count."""
-    _core.check(_core.library.unipool_reset_peaks(_core.pool_number(device)))
+    from . import _devices
+
+    _core.check(_core.library.unipool_reset_peaks(_devices.pool_number(device)))
 
 
 def trim(device: int | str | None = None) -> None:
@@ -101,9 +106,11 @@ def trim(device: int | str | None = None) -> None:
     _core.check(_core.library.unipool_trim(-1 if device is None else _core.pool_number(device)))
 
 
-def pool_handle(device: int = 0) -> int:
-    """The shared pool's cudaMemPool_t."""
-    return _core.pool_handle(device)
+def pool_handle(device: int | None = None) -> int:
+    """The shared pool's cudaMemPool_t on `device`, or on the current one."""
+    from . import _devices
+
+    return _core.pool_handle(_devices.current() if device is None else device)
 
 
 def library_path() -> str:

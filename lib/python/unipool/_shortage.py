@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 
-from . import _frames
+from . import _devices, _frames
 
 _registered: list[Callable[[int, int], object]] = []
 
@@ -27,7 +27,8 @@ class Registration:
 
     def __call__(self, device: int, size: int) -> None:
         if self in _registered:  # an earlier callback may have just removed it
-            self._callback(device, size)
+            with _devices.acting_for(device):
+                self._callback(device, size)
 
     def __enter__(self) -> "Registration":
         return self

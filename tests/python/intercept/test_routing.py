@@ -194,6 +194,33 @@ def test_virtual_devices_count_under_their_device_and_keep_their_limits():
     assert unipool.stats(1).failures
 
 
+@with_tensorflow(FAKE_CUDA_DEVICES="2", UNIPOOL_ROUTE="off", UNIPOOL_RESERVE="64MiB")
+def test_an_unrouted_session_starts_only_the_gpu_that_it_lists():
+    unipool.install()
+    import tensorflow as tf
+
+    tf.compat.v1.Session(config=tf.compat.v1.ConfigProto(gpu_options={"visible_device_list": "1"}))
+    assert list(filter(_core.library.unipool_adapter_idle_bytes, range(2))) == [1]
+
+
+@with_jax(FAKE_CUDA_DEVICES="2", UNIPOOL_LIMIT="128MiB")
+def test_a_jax_rank_is_measured_and_checked_on_its_own_gpu(release, monkeypatch):
+    import jax
+
+    from unipool.cli import doctor
+
+    jax.config.update("jax_cuda_visible_devices", "1")  # as jax.distributed.initialize does
+    describe = _core.describe_device
+    monkeypatch.setattr(_core, "describe_device", lambda d: describe(d) if d else ("", 1 << 40, 1))
+    unipool.install()
+    held = jax_array(MiB)
+    assert jax_gpu().memory_stats()["bytes_limit"] == 128 * MiB
+    assert (unipool.stats().device, unipool.stats().allocated) == (1, MiB)
+    address = held.unsafe_buffer_pointer()
+    monkeypatch.setattr(frameworks.adapter("jax"), "fill", lambda _: (held, address))  # no kernels
+    assert doctor.probe("jax")["ok"]
+
+
 @with_tensorflow(TF_GPU_ALLOCATOR="unipool")
 def test_a_session_that_asks_for_unified_memory_is_left_alone_by_the_plugin_too():
     import tensorflow as tf

@@ -8,7 +8,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .. import _core, _options, frameworks, install
+from .. import _core, _devices, _options, frameworks, install
 from .._format import format_bytes
 from ..intercept import routing
 from . import child
@@ -43,6 +43,12 @@ def _check_libraries(found: list[Finding]) -> list[Finding]:
     return [each | runtime if each["name"] == routing.RUNTIME else each for each in libraries]
 
 
+def _is_in_pool(name: str, address: int, device: int) -> bool:
+    if _core.describe_driver()[0] < 11030:
+        return _core.pool_stats(device).allocated > 0 or name in frameworks.unrouted_usage(device)
+    return _core.pool_of(address) == _core.pool_handle(device)
+
+
 def probe(name: str) -> Finding:
     """Makes one real allocation, and asks the driver which pool it is in."""
     with warnings.catch_warnings(record=True) as caught:
@@ -59,11 +65,8 @@ def probe(name: str) -> Finding:
         found["runtime"] = _route_status(routing.RUNTIME)
     if problem := frameworks.problems.get(name):
         return found | _problem(problem.cause, problem.remedy)
-    if _core.describe_driver()[0] < 11030:
-        shared = _core.pool_stats(0).allocated > 0 or name in frameworks.unrouted_usage(0)
-    else:
-        shared = _core.pool_of(address) == _core.pool_handle(0)
-    if not shared:
+    # A framework's own settings can hide device 0 from it.
+    if not any(_is_in_pool(name, address, device) for device in _devices.in_use()):
         return found | _problem(
             "its memory is outside the shared pool", "remove any other choice of allocator"
         )

@@ -1,7 +1,7 @@
 """Attaches frameworks. Each has a module here, which is imported only once the framework is:
 
 attach()       puts it on the pool, or raises NotShared.
-fill(size)     optional: an array of `size` bytes on GPU 0 and its address, for doctor and demo.
+fill(size)     optional: an array of `size` bytes on a GPU and its address, for doctor and demo.
 usage(device)  optional: its own count of (current, peak) bytes, while it is not routed.
 """
 

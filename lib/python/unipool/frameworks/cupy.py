@@ -11,7 +11,7 @@ import cupy
 from cupy.cuda import memory_hook
 from cupy_backends.cuda import stream as backend_stream
 
-from .. import _core, _cupy_allocator
+from .. import _core, _cupy_allocator, _devices
 from .._patch import before
 from ..pinned import cupy as pinned_cupy
 from ._problems import NotShared
@@ -32,6 +32,13 @@ def _watch_for_hooks() -> None:
         _cupy_allocator.expect_hooks()
     before(memory_hook.MemoryHook, "__enter__", lambda _: _cupy_allocator.expect_hooks())
     before(memory_hook, "get_memory_hooks", _cupy_allocator.expect_hooks)
+
+
+def _started_device() -> int | None:
+    """The current device, unless it has no context: CuPy's own pool would not create one."""
+    device: int = cupy.cuda.get_device_id()
+    started = _core.library.unipool_adapter_context_exists() or _devices.has_context(device)
+    return device if started else None
 
 
 class SharedPool(cupy.cuda.MemoryPool):
@@ -58,7 +65,8 @@ class SharedPool(cupy.cuda.MemoryPool):
         _watch_for_hooks()
 
     def used_bytes(self) -> int:
-        return int(_core.owner_stats(cupy.cuda.get_device_id(), self._owner).allocated)
+        device = _started_device()
+        return 0 if device is None else int(_core.owner_stats(device, self._owner).allocated)
 
     def free_bytes(self) -> int:
         if cupy.cuda.get_allocator() is not self.malloc:  # as after importing cuDF or cuML
@@ -73,11 +81,13 @@ class SharedPool(cupy.cuda.MemoryPool):
         return int(self.free_bytes() > 0)
 
     def free_all_blocks(self, stream: Any = None) -> None:
-        _core.check(_core.library.unipool_trim(cupy.cuda.get_device_id()))
+        if (device := _started_device()) is not None:
+            _core.check(_core.library.unipool_trim(device))
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         super().set_limit(size, fraction)
-        self._prepare(cupy.cuda.get_device_id())
+        if (device := _started_device()) is not None:  # or else its first allocation does this
+            self._prepare(device)
 
     def _prepare(self, device: int) -> None:
         """The base class, which is otherwise unused, reads and checks limits as CuPy does."""

@@ -23,8 +23,8 @@ def _gpus() -> list[Any]:
     return list(backend.local_devices()) if backend else []
 
 
-def _share_under_limit() -> float:
-    total = _core.describe_device(0)[1]
+def _share_under_limit(device: int) -> float:
+    total = _core.describe_device(device)[1]
     limit_on_device = _core.library.unipool_adapter_limit_on_device
     limit_on_device.restype = ctypes.c_uint64
     return float(limit_on_device(ctypes.c_uint64(total)) or total) / total
@@ -38,7 +38,10 @@ def _shared_options(options: dict[str, Any]) -> dict[str, Any]:
     unified = options.get("memory_fraction", 0) > 1
     routed = _xla.route("jax", "xla_cuda_plugin.so", capped=capped, unified=unified)
     if routed and not capped:
-        options = options | {"memory_fraction": min(DEFAULT_FRACTION, _share_under_limit())}
+        present = range(_core.describe_driver()[1])
+        visible = set(options.get("visible_devices") or present).intersection(present)
+        shares = map(_share_under_limit, visible)
+        options = options | {"memory_fraction": min([DEFAULT_FRACTION, *shares])}
     # It passes its limit to the driver only if it preallocates. Routed, that reserves nothing.
     return options | {"allocator": VALUE, "preallocate": routed}
 

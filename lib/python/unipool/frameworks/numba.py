@@ -47,8 +47,9 @@ class Manager(_Base):
         # cuda.close() resets the device, and the program may go on afterwards.
         if mapped or wc or not size or not pinned.is_on() or not pinned.survives_reset():
             return super().memhostalloc(size, mapped, portable, wc)
+        device = _core.current_device()
         try:
-            address = pinned.allocate(size, _core.owner("numba"), pinned.AFTER_ALL_WORK, 0)
+            address = pinned.allocate(size, _core.owner("numba"), pinned.AFTER_ALL_WORK, device)
         except MemoryError as error:
             raise driver.CudaAPIError(_OUT_OF_MEMORY, str(error)) from None
         pointer = address if _binding else ctypes.c_void_p(address)

@@ -32,7 +32,7 @@ def _visible_gpus() -> list[int]:
     return [int(gpu.name.rpartition(":")[2]) for gpu in tf.config.get_visible_devices("GPU")]
 
 
-def _share_unrouted() -> None:
+def _share_unrouted(config: Any) -> None:
     """Without routing, each logical GPU's own count is added to its device's."""
     if routing.obstacles["tensorflow"] == routing.TOO_LATE and os.environ.get(VARIABLE) != VALUE:
         raise started_too_early("TensorFlow")
@@ -41,7 +41,9 @@ def _share_unrouted() -> None:
         for device, gpu in zip(_visible_gpus(), tf.config.get_visible_devices("GPU"), strict=True)
         for _ in tf.config.get_logical_device_configuration(gpu) or [gpu]
     ]
-    _xla.share_unrouted("tensorflow", _visible_gpus())
+    # A rank's session names its GPU here, and the others must not be started.
+    listed = config.gpu_options.visible_device_list.replace(",", " ").split()
+    _xla.share_unrouted("tensorflow", map(int, listed) if listed else _visible_gpus())
 
 
 def _asks_for_unipool() -> bool:
@@ -110,7 +112,7 @@ def _around_device_creation(holder: Any, name: str) -> None:
             result = create(*arguments, **keywords)
         with Reporting("tensorflow"):
             if shared and not routing.confirm("tensorflow"):
-                _share_unrouted()
+                _share_unrouted(_config_among(given))
         return result
 
     setattr(holder, name, wrapper)
@@ -122,7 +124,7 @@ def attach() -> None:
     if _eager_started() and _visible_gpus():
         if not routing.taken("tensorflow"):  # by the plugin
             routing.obstacles["tensorflow"] = routing.TOO_LATE
-            _share_unrouted()
+            _share_unrouted(context.context().config)
         return
     # The variable is set only at these points, when the driver can be asked about pools.
     _around_device_creation(context.Context, "ensure_initialized")

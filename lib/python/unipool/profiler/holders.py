@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from ctypes import POINTER, c_char_p, c_int, c_uint64, c_void_p
 from typing import Any
 
-from .. import _core, _format, _options
+from .. import _core, _devices, _format, _options
 
 MOST_SHOWN = 20
 
@@ -123,14 +123,14 @@ def _copy(holder: _Holder) -> Holder:
     return Holder(framework, tag, file, line, function, holder.size, holder.count, (*lines[1:],))
 
 
-def read(device: int | str, depth: int) -> Holders:
+def read(device: int | str | None, depth: int) -> Holders:
     if not isinstance(depth, int) or depth < 0:
         raise ValueError(f"depth is a number of lines from 0, not {depth!r}")
     found: list[Holder] = []
     visit = _Visitor(lambda holder, _: found.append(_copy(holder.contents)))
     _core.check(
         _core.library.unipool_visit_holders(
-            _core.pool_number(device), min(depth, 2**31 - 1), visit, None
+            _devices.pool_number(device), min(depth, 2**31 - 1), visit, None
         )
     )
     return Holders(found)
