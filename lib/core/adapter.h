@@ -226,6 +226,7 @@ UNIPOOL_API uint64_t unipool_adapter_deadline(uint64_t longest);
 UNIPOOL_API void unipool_adapter_note_prompt(bool waiting);
 
 UNIPOOL_API unipool_status unipool_adapter_start(int device);
+UNIPOOL_API bool unipool_adapter_has_started(int device);
 
 /* Starts the device, and restores the release threshold that another library has overwritten. */
 UNIPOOL_API unipool_status unipool_adapter_restore_policy(int device);

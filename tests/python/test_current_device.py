@@ -71,6 +71,15 @@ def test_a_helper_thread_finds_a_rank_that_has_not_allocated_yet(contexts):
     assert (pools(), retains()) == ([3], 2)  # the program's and ours
 
 
+def test_a_helper_thread_finds_a_pool_with_no_idle_memory(contexts):
+    unipool.install(reserve=0)
+    use_device(3)
+    contexts.update([0, 3])
+    _core.allocate(64 * MiB, 0, None)
+    assert pools() == []
+    assert in_a_thread(unipool.stats).device == 3
+
+
 def test_the_default_follows_the_thread_and_outlasts_a_reset():
     assert unipool.stats().device == 0
     for device in (2, 1):

@@ -99,6 +99,8 @@ unipool_status unipool_adapter_start(int ordinal) {
   return unipool_start(&pool, ordinal);
 }
 
+bool unipool_adapter_has_started(int ordinal) { return unipool_pool_started(ordinal) != NULL; }
+
 unipool_status unipool_get_pool(unipool_pool *handle, int ordinal) {
   if (!handle) return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "the place for the pool is NULL");
   *handle = NULL;

@@ -40,6 +40,7 @@ library.unipool_adapter_driver_present.restype = c_bool
 library.unipool_adapter_driver_too_old.restype = c_bool
 library.unipool_adapter_context_exists.restype = c_bool
 library.unipool_adapter_host_in_use.restype = c_bool
+library.unipool_adapter_has_started.restype = c_bool
 
 if (_loaded := library.unipool_version().decode()) != __version__:
     raise ImportError(f"unipool {__version__} cannot use the loaded libunipool.so {_loaded}")

@@ -21,7 +21,7 @@ def has_context(device: int) -> bool:
 def in_use() -> list[int]:
     """Those with a pool come first, since ranks often have a stray context on device 0."""
     devices = filter(has_context, range(_core.describe_driver()[1]))
-    return sorted(devices, key=lambda device: not _core.library.unipool_adapter_idle_bytes(device))
+    return sorted(devices, key=_core.library.unipool_adapter_has_started, reverse=True)
 
 
 def _chosen_in_a_framework() -> int:
