@@ -31,6 +31,17 @@ TEST_F(Scale, BytesPerBlockStayFlatUpToAMillion) {
   expect_nothing_held();
 }
 
+// Blocks that the background thread is merging count as idle nowhere, which shows when it begins.
+TEST_F(Scale, ATrimDoesNotMissBlocksThatAreBeingMerged) {
+  MUST(wrap_set_option("cache", "100%"));
+  cycle(300000, 512, nullptr);
+  const uint64_t idle = unipool_adapter_idle_bytes(0);
+  auto deadline = std::chrono::steady_clock::now() + 500ms;
+  while (unipool_adapter_idle_bytes(0) >= idle && std::chrono::steady_clock::now() < deadline) {
+  }
+  expect_nothing_held();
+}
+
 void expect_flat(const std::function<void()> &short_life) {
   for (int i = 0; i < 3000; i++) short_life();
   MUST(cuCtxSynchronize());

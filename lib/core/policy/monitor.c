@@ -74,8 +74,12 @@ static void merge_bins(unipool_pool_state *pool, watch *state) {
     unipool_stream_cache *cache = &pool->caches.all[index];
     uint64_t requests = UNIPOOL_PEEK(cache->hits) + UNIPOOL_PEEK(cache->misses);
     uint64_t left_alone = requests == state->requests[index] ? 0 : UNIPOOL_GRANULE;
-    if (UNIPOOL_PEEK(cache->binned) > left_alone) unipool_caches_empty_bins(&pool->caches, cache);
     state->requests[index] = requests;
+    if (UNIPOOL_PEEK(cache->binned) <= left_alone) continue;
+    /* A trim or a recovery must not miss the blocks that are on their way. */
+    unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+    unipool_caches_empty_bins(&pool->caches, cache);
+    unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
   }
 }
 

@@ -121,7 +121,9 @@ void unipool_release(unipool_pool_state *pool, uint64_t before, unipool_release_
 
 void unipool_collect_and_merge(unipool_pool_state *pool) {
   unipool_collect(pool, true);
+  lock(pool); /* the monitor may be merging some */
   unipool_caches_empty_bins_over(&pool->caches, 0);
+  unlock(pool);
 }
 
 void unipool_release_finished(unipool_pool_state *pool) {
