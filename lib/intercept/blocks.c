@@ -114,9 +114,9 @@ static bool was_freed(CUdeviceptr ptr) {
     unipool_pool_state *pool = unipool_pool_started(__builtin_ctzll(left));
     if (!pool || unipool_heap_start_of(&pool->heap, ptr) != ptr) continue;
     /* A release of the segment may be under way, and the driver may have reused the address. */
-    unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+    unipool_slow_path_lock(pool);
     found = unipool_heap_start_of(&pool->heap, ptr) == ptr;
-    unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+    unipool_slow_path_unlock(pool);
   }
   return found;
 }

@@ -152,14 +152,14 @@ static unipool_status grow(unipool_pool_state *pool, const unipool_lookup *looku
 
 unipool_status unipool_grow(unipool_pool_state *pool, const unipool_lookup *lookup,
                             unipool_effort effort, unipool_block **block, bool *from_driver) {
-  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_lock(pool);
   unipool_release_for(pool, lookup);
   *block = unipool_pool_may_reuse(pool, lookup)
                ? unipool_heap_take(&pool->heap, lookup, UNIPOOL_RELEASED_TOO)
                : NULL;
   *from_driver = !*block;
   unipool_status status = *block ? UNIPOOL_OK : grow(pool, lookup, effort, block);
-  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_unlock(pool);
   return status;
 }
 
@@ -171,12 +171,12 @@ bool unipool_growth_count_plain(unipool_pool_state *pool, size_t size, unipool_e
   }
   unipool_scope scope;
   if (unipool_pool_enter(pool, &scope)) return false;
-  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_lock(pool);
   unipool_totals totals = unipool_memory_totals(&pool->memory);
   bool allowed =
       limit_allows(pool, effort == UNIPOOL_LAST_TRY ? totals.used : totals.reserved, size, effort);
   if (allowed) pool->memory.plain += size;
-  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_unlock(pool);
   unipool_scope_leave(&scope);
   return allowed;
 }

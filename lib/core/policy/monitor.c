@@ -77,9 +77,9 @@ static void merge_bins(unipool_pool_state *pool, watch *state) {
     state->requests[index] = requests;
     if (UNIPOOL_PEEK(cache->binned) <= left_alone) continue;
     /* A trim or a recovery must not miss the blocks that are on their way. */
-    unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+    unipool_slow_path_lock(pool);
     unipool_caches_empty_bins(&pool->caches, cache);
-    unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+    unipool_slow_path_unlock(pool);
   }
 }
 

@@ -55,7 +55,7 @@ unipool_status unipool_settings_reserve(unipool_pool_state *pool) {
   uint64_t limit = pool->settings.limit;
   if (!pool->memory.pool) return UNIPOOL_OK;
   CUresult result = CUDA_SUCCESS;
-  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_lock(pool);
   unipool_totals totals = unipool_memory_totals(&pool->memory);
   if (reserve > totals.reserved) {
     bool possible = reserve <= pool->device->total && (!limit || reserve <= limit);
@@ -63,7 +63,7 @@ unipool_status unipool_settings_reserve(unipool_pool_state *pool) {
                       : CUDA_ERROR_OUT_OF_MEMORY;
     if (result) unipool_memory_trim(&pool->memory, 0);
   }
-  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_unlock(pool);
   if (result != CUDA_ERROR_OUT_OF_MEMORY) return unipool_driver_status(result, "reserving memory");
   return unipool_fail(
       UNIPOOL_OUT_OF_MEMORY,

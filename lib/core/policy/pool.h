@@ -42,6 +42,18 @@ typedef struct unipool_pool_state {
   unipool_stream_caches caches;
 } unipool_pool_state;
 
+static inline void unipool_slow_path_lock(unipool_pool_state *pool) {
+  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+}
+
+static inline bool unipool_slow_path_try_lock(unipool_pool_state *pool) {
+  return unipool_try_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+}
+
+static inline void unipool_slow_path_unlock(unipool_pool_state *pool) {
+  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+}
+
 extern _Atomic(unipool_pool_state *) unipool_pools[UNIPOOL_MAX_DEVICES];
 
 /* NULL unless the device's pool is in use. */

@@ -40,9 +40,9 @@ static unipool_wait_result wait_and_release(unipool_pool_state *pool, size_t siz
   unipool_collect_and_merge(pool);
   if (!is_worth_a_wait(pool, size)) return (unipool_wait_result){0};
   /* Under the lock, so that nothing is still being confined when the wait starts. */
-  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_lock(pool);
   pool->slow_path.waiting++;
-  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_unlock(pool);
   uint64_t devices = unipool_pool_devices(pool);
   unipool_wait_result waited = unipool_wait(devices, deadline);
   unipool_collect(pool, true);
@@ -51,10 +51,10 @@ static unipool_wait_result wait_and_release(unipool_pool_state *pool, size_t siz
     unipool_release(pool, waited.passed, UNIPOOL_GRAPH_INPUTS);
   pool->slow_path.waiting--;
   if (waited.result) return waited;
-  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_lock(pool);
   unipool_free_segments(pool, UNIPOOL_PLAIN_TOO);
   unipool_memory_trim_default_pool(&pool->memory);
-  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_unlock(pool);
   return waited;
 }
 
@@ -150,13 +150,13 @@ unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_re
 /* The driver trims what another of its users has freed only once that user has synchronized, or
  * once the memory has passed through our stream. */
 static void trim_for_unrouted(unipool_pool_state *pool) {
-  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_lock(pool);
   uint64_t unsettled = pool->memory.confining ? 0 : idle_at_the_driver(pool);
   if (unsettled) {
     unipool_memory_reserve(&pool->memory, unsettled);
     unipool_memory_trim(&pool->memory, 0);
   }
-  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_unlock(pool);
 }
 
 unipool_status unipool_recovery_trim(unipool_pool_state *pool, bool *interrupted) {

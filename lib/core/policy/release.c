@@ -3,25 +3,13 @@
 #include "lib/core/sources/confinement.h"
 #include "lib/core/support/clock.h"
 
-static void lock(unipool_pool_state *pool) {
-  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
-}
-
-static bool try_lock(unipool_pool_state *pool) {
-  return unipool_try_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
-}
-
-static void unlock(unipool_pool_state *pool) {
-  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
-}
-
 void unipool_collect(unipool_pool_state *pool, bool must_lock) {
   unipool_captures_collect(&pool->order.captures);
   if (!UNIPOOL_PEEK(pool->order.pending.bytes)) return;
-  if (must_lock) lock(pool);
-  if (!must_lock && !try_lock(pool)) return;
+  if (must_lock) unipool_slow_path_lock(pool);
+  if (!must_lock && !unipool_slow_path_try_lock(pool)) return;
   unipool_pending_collect(&pool->order.pending, &pool->heap);
-  unlock(pool);
+  unipool_slow_path_unlock(pool);
 }
 
 static bool can_be_confined(const unipool_segment *segment) {
@@ -114,16 +102,16 @@ static void release(unipool_pool_state *pool, uint64_t before, unipool_release_d
 }
 
 void unipool_release(unipool_pool_state *pool, uint64_t before, unipool_release_depth depth) {
-  lock(pool);
+  unipool_slow_path_lock(pool);
   release(pool, before, depth, NULL);
-  unlock(pool);
+  unipool_slow_path_unlock(pool);
 }
 
 void unipool_collect_and_merge(unipool_pool_state *pool) {
   unipool_collect(pool, true);
-  lock(pool); /* the monitor may be merging some */
+  unipool_slow_path_lock(pool); /* the monitor may be merging some */
   unipool_caches_empty_bins_over(&pool->caches, 0);
-  unlock(pool);
+  unipool_slow_path_unlock(pool);
 }
 
 void unipool_release_finished(unipool_pool_state *pool) {
@@ -149,8 +137,8 @@ static void confine_all(unipool_pool_state *pool) {
 void unipool_release_over_bound(unipool_pool_state *pool, bool must_lock) {
   unipool_scope scope;
   if (unipool_pool_enter(pool, &scope)) return;
-  if (must_lock) lock(pool);
-  if (must_lock || try_lock(pool)) {
+  if (must_lock) unipool_slow_path_lock(pool);
+  if (must_lock || unipool_slow_path_try_lock(pool)) {
     unipool_pending_collect(&pool->order.pending, &pool->heap);
     confine_all(pool);
     if (unipool_is_over_bound(pool, unipool_caches_totals(&pool->caches).binned) ||
@@ -159,7 +147,7 @@ void unipool_release_over_bound(unipool_pool_state *pool, bool must_lock) {
       unipool_heap_release(&pool->heap, poll_device(pool, must_lock), UNIPOOL_EMPTY_SEGMENTS, NULL);
       unipool_free_segments(pool, UNIPOOL_WITHOUT_WAITING);
     }
-    unlock(pool);
+    unipool_slow_path_unlock(pool);
   }
   unipool_scope_leave(&scope);
 }
@@ -189,9 +177,9 @@ void unipool_release_for(unipool_pool_state *pool, const unipool_lookup *lookup)
 }
 
 unipool_status unipool_trim_to(unipool_pool_state *pool, uint64_t keep) {
-  lock(pool);
+  unipool_slow_path_lock(pool);
   unipool_free_segments(pool, UNIPOOL_WITHOUT_WAITING);
   unipool_status status = unipool_memory_trim(&pool->memory, keep);
-  unlock(pool);
+  unipool_slow_path_unlock(pool);
   return status;
 }

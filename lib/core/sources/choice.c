@@ -78,7 +78,7 @@ static bool can_be_trimmed(CUmemoryPool pool, CUstream stream) {
   CUdeviceptr address = 0;
   if (unipool_cuda.version >= 13000) return true;
   if (unipool_cuda.pool_alloc(&address, 1, pool, stream)) return false;
-  if (unipool_cuda.pool_free(address, stream)) unipool_cuda.pool_free(address, stream);
+  unipool_pool_discard(address, stream);
   return !unipool_cuda.stream_sync(stream) && !unipool_cuda.pool_trim(pool, 0) &&
          !unipool_pool_counter(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 1);
 }
@@ -115,9 +115,7 @@ static bool keeps_to_its_stream(const unipool_memory *trial) {
   bool ran = !unipool_memory_allow_reuse(trial, UNIPOOL_NO_REUSE);
   for (int index = 0; index < 2 && ran; index++) {
     ran = !unipool_cuda.pool_alloc(&addresses[index], 1, trial->pool, streams[index]);
-    /* Only a retry can avoid a leak. */
-    if (ran && unipool_cuda.pool_free(addresses[index], streams[index]))
-      unipool_cuda.pool_free(addresses[index], streams[index]);
+    if (ran) unipool_pool_discard(addresses[index], streams[index]);
     ran = ran && !unipool_memory_trim(trial, 0) &&
           unipool_pool_counter(trial->pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 1);
   }

@@ -93,8 +93,7 @@ CUresult unipool_memory_allow_reuse(const unipool_memory *memory, unipool_reuse 
   return result;
 }
 
-/* The memory has no record, so only a retry can avoid a leak. */
-static void discard(CUdeviceptr address, CUstream stream) {
+void unipool_pool_discard(CUdeviceptr address, CUstream stream) {
   if (unipool_cuda.pool_free(address, stream)) unipool_cuda.pool_free(address, stream);
 }
 
@@ -109,7 +108,7 @@ static CUresult take_from_pool(const unipool_memory *memory, CUdeviceptr *addres
   if (!confining) unipool_memory_allow_reuse(memory, UNIPOOL_ANY_REUSE);
   if (result) return result;
   while ((result = unipool_cuda.stream_query(stream)) == CUDA_ERROR_NOT_READY) sched_yield();
-  if (result) discard(*address, stream);
+  if (result) unipool_pool_discard(*address, stream);
   return result;
 }
 
@@ -192,7 +191,7 @@ void unipool_memory_trim_default_pool(const unipool_memory *memory) {
 CUresult unipool_memory_reserve(const unipool_memory *memory, uint64_t bytes) {
   CUdeviceptr address = 0;
   CUresult result = take_from_pool(memory, &address, bytes, memory->device->own_stream);
-  if (!result) discard(address, memory->device->own_stream);
+  if (!result) unipool_pool_discard(address, memory->device->own_stream);
   unipool_memory_sync_own_stream(memory);
   return result;
 }

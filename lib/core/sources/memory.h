@@ -43,6 +43,9 @@ typedef struct unipool_totals {
   uint64_t used;
 } unipool_totals;
 
+/* Frees pool memory that has no record, so that only a retry can avoid a leak. */
+void unipool_pool_discard(CUdeviceptr address, CUstream stream);
+
 /* `otherwise` where there is no pool, or the driver does not say. */
 uint64_t unipool_pool_counter(CUmemoryPool pool, CUmemPool_attribute which, uint64_t otherwise);
 

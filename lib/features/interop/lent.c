@@ -89,9 +89,9 @@ void unipool_lent_reclaim(unipool_pool_state *pool, const unipool_block *block,
   unipool_capturing capturing;
   if (unipool_scope_enter(&scope, own->context->handle)) return;
   if (!unipool_stream_capturing(own->stream, &capturing) && !capturing &&
-      unipool_try_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH)) {
+      unipool_slow_path_try_lock(pool)) {
     reclaim(pool, block, own->stream);
-    unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+    unipool_slow_path_unlock(pool);
   }
   unipool_scope_leave(&scope);
 }

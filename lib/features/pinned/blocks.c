@@ -8,9 +8,6 @@
 #include "lib/core/support/message.h"
 #include "lib/features/pinned/host_pool.h"
 
-/* The frameworks' large blocks start on a page, which a file opened with O_DIRECT needs. */
-enum { PAGE = 4096 };
-
 /* Each power of two has a stream cache, under a key that is no stream's. */
 static uint64_t key_of_class(const unipool_request *request) {
   int exponent = unipool_ceil_log2(unipool_max(request->size, UNIPOOL_ALIGNMENT));
@@ -39,7 +36,8 @@ static inline unipool_block *from_cache(unipool_pool_state *pool, unipool_stream
   if (request->size <= UNIPOOL_LARGEST_SMALL)
     return unipool_request_from_cache(pool, cache, home, request, lookup);
   cache->active = true;
-  *lookup = (unipool_lookup){unipool_round_up(request->size, PAGE), home, cache->epoch};
+  *lookup =
+      (unipool_lookup){unipool_round_up(request->size, UNIPOOL_HOST_PAGE), home, cache->epoch};
   unipool_cache_unlock(cache);
   return unipool_request_from_list(pool, cache, request, lookup);
 }
@@ -70,11 +68,11 @@ void *unipool_adapter_host_try_alloc(size_t size, unipool_owner owner, unipool_h
 static void make_room_to_spill(unipool_pool_state *pool, size_t size) {
   unipool_memory *memory = &pool->memory;
   unipool_release_finished(pool);
-  unipool_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_lock(pool);
   unipool_free_segments(pool, UNIPOOL_PLAIN_TOO);
   uint64_t reserved = unipool_memory_totals(memory).reserved - memory->plain;
   unipool_memory_trim(memory, unipool_excess(reserved, size));
-  unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+  unipool_slow_path_unlock(pool);
 }
 
 static unipool_status obtain(unipool_pool_state *pool, const unipool_request *request,

@@ -14,10 +14,9 @@
 /* Older headers lack these. */
 enum { NEAREST_NODE = 134, HAS_POOLS_ON_NODES = 142, ON_A_NODE = 3 };
 
-/* Then each large block starts on a page, as direct I/O needs. */
 static void round_to_pages(unipool_segment *segment) {
   if (segment->kind != UNIPOOL_SINGLE)
-    segment->size = unipool_round_up(segment->size, 4 * UNIPOOL_KIB);
+    segment->size = unipool_round_up(segment->size, UNIPOOL_HOST_PAGE);
 }
 
 static CUresult pin(unipool_memory *memory, unipool_segment *segment, CUstream stream) {

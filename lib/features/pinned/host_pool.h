@@ -5,6 +5,9 @@
 
 #include "lib/core/policy/features.h"
 
+/* The frameworks' large blocks start on a page, which a file opened with O_DIRECT needs. */
+enum { UNIPOOL_HOST_PAGE = 4096 };
+
 /* cuMemHostAlloc, where the host has no pool or its node is full. */
 extern const unipool_source unipool_pinned_source;
 

@@ -223,10 +223,10 @@ static void write_event(const char *action, unipool_block_info block, unipool_ow
 static void sample(unipool_pool_state *pool) {
   static pthread_mutex_t sampling = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_lock(&sampling);
-  if (unipool_try_lock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH)) {
+  if (unipool_slow_path_try_lock(pool)) {
     unipool_totals totals = unipool_memory_totals(&pool->memory);
     write_totals(pool->heap.device, totals.reserved, unipool_memory_outside(&pool->memory, totals));
-    unipool_unlock(&pool->slow_path.lock, UNIPOOL_RANK_SLOW_PATH);
+    unipool_slow_path_unlock(pool);
   }
   pthread_mutex_unlock(&sampling);
 }
