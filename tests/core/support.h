@@ -75,6 +75,12 @@ inline CUstream new_stream(unsigned flags = CU_STREAM_NON_BLOCKING) {
   return stream;
 }
 
+inline CUdeviceptr plain_block() {
+  CUdeviceptr address = 0;
+  MUST(cuMemAlloc_v2(&address, 512));
+  return address;
+}
+
 inline void *pinned_with(size_t size, unipool_host_reuse reuse) {
   void *ptr = nullptr;
   MUST(unipool_adapter_host_alloc(&ptr, size, 0, reuse, 0));

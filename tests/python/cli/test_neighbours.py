@@ -3,92 +3,26 @@
 neighbours_test.cc has those that are busy, capturing, stopped or killed.
 """
 
-import ast
 import contextlib
 import json
 import os
 import pty
-import select
 import signal
 import socket
 import struct
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
-from helpers import FAKE_DRIVER, ROOT, MiB, command, output, program
+from helpers import ROOT, MiB, command, output, program
+from neighbour_helpers import MOST
 
-MOST = 1400 * MiB  # of 2048
 ROOM_TO_START = 2048 * MiB // 16
 PROTOCOL, COUNTERS, TRIM, TRIM_IF_WILLING = b"unipoolB", 1, 2, 3
 PREVIOUS_PROTOCOL = b"unipoolA"
 REPORT_SIZE = 768
-
-PRELUDE = """
-import ctypes, os, signal, sys, time, unipool
-from unipool import _core
-
-signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-
-def take(size, owner="torch"):
-    return _core.allocate(size, _core.owner(owner), 0)
-
-def use(size):
-    try:
-        return _core.free(take(size), 0) or "fits"
-    except MemoryError as error:
-        return str(error)
-"""
-PROCESS = f"""{PRELUDE}
-for line in sys.stdin:
-    print(repr(eval(line)), flush=True)
-"""
-
-
-class Process:
-    def __init__(self, *arguments, **variables):
-        self.child = subprocess.Popen(
-            [sys.executable, "-c", PROCESS, *arguments],
-            env=os.environ | variables,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        self.pid = self.child.pid
-
-    def __call__(self, expression):
-        print(expression, file=self.child.stdin, flush=True)
-        return ast.literal_eval(self.child.stdout.readline())
-
-    def use(self, size=MOST):
-        return self(f"use({size})")
-
-    def reserved(self):
-        return self("_core.pool_stats(0).reserved")
-
-    def kill(self):
-        self.child.kill()
-        self.child.wait()
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    for name, value in (FAKE_DRIVER | {"FAKE_CUDA_GPU": str(tmp_path / "device")}).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("UNIPOOL_NEIGHBOURS", "on")
-    started = []
-
-    def start(*arguments, **variables):
-        started.append(Process(*arguments, **variables))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
 
 
 @pytest.fixture
@@ -373,11 +307,6 @@ def test_trim_asks_one_process_or_all(start):
         assert (result.returncode, words in result.stdout + result.stderr) == (1, True)
 
 
-@pytest.fixture
-def by_default(start, monkeypatch):
-    monkeypatch.delenv("UNIPOOL_NEIGHBOURS")
-
-
 def test_by_default_a_second_job_cannot_take_what_a_trainer_needs_next(start, by_default):
     trainer, second = start(), start()
     trainer(f"unipool.install(), take({300 * MiB})")
@@ -415,153 +344,3 @@ def test_one_that_refuses_is_neither_asked_nor_waited_for(start, slot):
     with impostor(slot(1), refusing):
         assert "out of memory" in start().use()
     assert topics == {COUNTERS}
-
-
-def test_a_script_gets_no_thread_to_watch_for_a_prompt(by_default):
-    source = """
-        import os, sys, unipool
-        unipool.install()
-        assert "IPython" not in sys.modules
-        import IPython
-        unipool.install()
-        print(len(os.listdir("/proc/self/task")))
-        """
-    assert output(program(source)) == "1\n"
-
-
-JOB = f"""{PRELUDE}
-import asyncio, pathlib
-
-def step():
-    assert use({MOST}) == "fits"
-    pathlib.Path("stepped").touch()
-
-def train():
-    step()
-    while os.path.exists("stepped"):
-        time.sleep(0.02)
-
-async def train_async():
-    step()
-    while os.path.exists("stepped"):
-        await asyncio.sleep(0.02)
-"""
-
-
-def soon(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-class Onlooker:
-    """A second process, which wants the memory that JOB leaves idle."""
-
-    def __init__(self, process, folder):
-        self.process, self.stepped = process, folder / "stepped"
-
-    def is_refused(self):
-        soon(self.stepped.exists)
-        time.sleep(0.6)  # a prompt would have been noticed by now
-        assert "out of memory" in self.process.use()
-        self.stepped.unlink()
-
-    def is_served(self):
-        soon(lambda: self.process.use() == "fits")
-        self.process("unipool.trim()")
-
-
-@pytest.fixture
-def onlooker(start, by_default, tmp_path, monkeypatch):
-    (tmp_path / "job.py").write_text(JOB)
-    (tmp_path / "script.py").write_text("from job import *; unipool.install(); train()")
-    monkeypatch.chdir(tmp_path)
-    for name in ("HOME", "IPYTHONDIR", "JUPYTER_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    return Onlooker(start(), tmp_path)
-
-
-@pytest.fixture
-def kernel(onlooker, tmp_path):
-    from jupyter_client import KernelManager
-
-    manager = KernelManager(transport="ipc", ip=str(tmp_path / "k"))
-    manager.start_kernel()
-    client = manager.client()
-    client.start_channels()
-    try:
-        client.wait_for_ready(60)
-        yield client
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
-
-
-def test_a_jupyter_kernel_gives_only_while_nothing_runs(kernel, onlooker):
-    kernel.execute("from job import *; unipool.install(); train()")
-    onlooker.is_refused()
-    onlooker.is_served()
-    kernel.execute("step(); input()", allow_stdin=True)
-    kernel.get_stdin_msg(timeout=60)
-    onlooker.is_refused()
-    kernel.input("")
-    onlooker.is_served()
-    for cell in (
-        "%run script.py",
-        "await train_async()",
-        "task = asyncio.create_task(train_async())",
-        "import threading; threading.Thread(target=train, daemon=True).start()",
-    ):
-        print(cell)
-        kernel.execute(cell)
-        onlooker.is_refused()
-        onlooker.is_served()
-
-
-def test_a_kernels_children_are_jobs(kernel, onlooker):
-    kernel.execute("from job import *; unipool.install(); import multiprocessing")
-    for method in ("fork", "spawn"):
-        run = "exec, args=('import script', {})"
-        kernel.execute(f"multiprocessing.get_context('{method}').Process(target={run}).start()")
-        onlooker.is_refused()
-        onlooker.is_served()
-
-
-@contextlib.contextmanager
-def terminal(*arguments):
-    """Runs Python on a pty, and gives a function that types a line."""
-    ours, theirs = pty.openpty()
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    variables = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-
-    def type_line(line):
-        while select.select([ours], [], [], 0)[0]:
-            print(os.read(ours, 4096).decode(errors="replace"))
-        os.write(ours, f"{line}\r".encode())
-
-    with subprocess.Popen([sys.executable, *arguments], env=variables, **streams) as shell:
-        try:
-            yield type_line
-        finally:
-            shell.kill()
-            os.close(ours)
-            os.close(theirs)
-
-
-@pytest.mark.parametrize(
-    "shell",
-    ["-i script.py", "-m IPython -i script.py", "-q", "-m unipool run -m IPython"],
-)
-def test_a_terminal_gives_only_at_its_prompt(onlooker, shell):
-    with terminal(*shell.split()) as type_line:
-        if "unipool run" in shell:
-            type_line("from job import *; train()")
-        elif "script.py" not in shell:
-            type_line("from script import *")
-        onlooker.is_refused()
-        onlooker.is_served()
-        type_line("step(); input()")
-        onlooker.is_refused()
-        type_line("")
-        onlooker.is_served()
