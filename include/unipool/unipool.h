@@ -105,8 +105,9 @@ UNIPOOL_API unipool_status unipool_host_free(void *ptr, unipool_stream stream);
 UNIPOOL_API unipool_status unipool_trim(int device);
 #define UNIPOOL_ALL_DEVICES (-1)
 
-/* The driver's handle for the shared pool, which the caller must not destroy. UNIPOOL_UNSUPPORTED
- * on a device without pools. */
+/* The driver's handle for the shared pool, which the caller must not destroy. On mapped pages
+ * or plain memory it is the device's default pool, which is counted, limited and trimmed with them.
+ * UNIPOOL_UNSUPPORTED on a device without pools. */
 UNIPOOL_API unipool_status unipool_get_pool(unipool_pool *pool, int device);
 
 /* In bytes, unless marked. Set `struct_size` before the call; later releases only append fields. */
@@ -136,6 +137,10 @@ typedef struct unipool_stats {
   /* The largest request that the device could serve now, within `limit` and without spilling.
    * Another thread or process may take the memory first. */
   uint64_t available;
+  /* Where new memory comes from: "pool", "mapped", "plain", "managed" or "pinned". Both texts live
+   * as long as the process. */
+  const char *source;
+  const char *source_reason;
 } unipool_stats;
 
 /* Figures are exact when no other call overlaps. For UNIPOOL_HOST, the device is the RAM that the

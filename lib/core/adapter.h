@@ -97,6 +97,9 @@ typedef struct unipool_export {
 /* Has `pool=auto` choose an exportable pool from now on, rather than the default one. */
 UNIPOOL_API void unipool_adapter_expect_exports(void);
 
+/* Has it choose mapped pages from now on, as in any rank of a distributed job. `why` must last. */
+UNIPOOL_API void unipool_adapter_note_distributed(const char *why);
+
 /* Whether blocks on the device can be exported, spilled ones apart. Starts the device. */
 UNIPOOL_API bool unipool_adapter_can_export(int device);
 

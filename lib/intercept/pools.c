@@ -47,7 +47,7 @@ static uint64_t in_use(const unipool_pool_state *state, uint64_t by_the_driver) 
   const unipool_memory *memory = &state->memory;
   uint64_t live = unipool_counters_live(&state->counters, UNIPOOL_ALL_OWNERS);
   return unipool_excess(live, memory->plain + memory->spilled) +
-         unipool_excess(by_the_driver, memory->in_segments);
+         unipool_excess(by_the_driver + memory->pages.in_segments, memory->in_segments);
 }
 
 CUresult unipool_routed_pool_get(const unipool_caller *caller, CUmemoryPool pool,
@@ -58,8 +58,9 @@ CUresult unipool_routed_pool_get(const unipool_caller *caller, CUmemoryPool pool
   cuuint64_t *bytes = value;
   /* A framework asks in order to allocate that much at its start. */
   if (which == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD && unipool_caller_is_framework(caller)) *bytes = 0;
-  if (which == CU_MEMPOOL_ATTR_USED_MEM_CURRENT && unipool_pool_started(device))
-    *bytes = in_use(unipool_pool_started(device), *bytes);
+  const unipool_pool_state *state = unipool_pool_started(device);
+  if (state && which == CU_MEMPOOL_ATTR_USED_MEM_CURRENT) *bytes = in_use(state, *bytes);
+  if (state && which == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) *bytes += state->memory.pages.bytes;
   return CUDA_SUCCESS;
 }
 
@@ -105,8 +106,9 @@ CUresult unipool_routed_pool_set_access(CUmemoryPool pool, const CUmemAccessDesc
 CUresult unipool_routed_pool_trim(CUmemoryPool pool, size_t keep) {
   int device = device_of_pool(pool);
   const unipool_pool_state *state = unipool_pool_started(device);
+  if (state && unipool_max(state->memory.in_segments, state->memory.pages.bytes) > keep)
+    unipool_trim(device);
   if (!state || !state->memory.pool) return unipool_original.pool_trim(pool, keep);
-  if (state->memory.in_segments > keep) unipool_trim(device);
   CUresult result = unipool_original.pool_trim(state->memory.pool, keep);
   return result || pool == state->memory.pool ? result : unipool_original.pool_trim(pool, keep);
 }

@@ -29,6 +29,11 @@ cc_library(
 )
 
 suites(
+    also_mapped = [
+        "contract_memory_test.cc",
+        "contract_ordering_test.cc",
+        "contract_waits_test.cc",
+    ],
     single_threaded = [
         "adapters_test.cc",
         "options_test.cc",

@@ -20,6 +20,7 @@ std::vector<void *> fill_the_device(size_t size, CUstream stream) {
 }
 
 TEST_F(Memory, APlainAsyncAllocationIsInThePoolAndItsTotals) {
+  if (on_mapped_pages()) GTEST_SKIP() << "our blocks are in no pool";
   void *ours = alloc(kMiB, a);
   CUdeviceptr theirs = 0;
   MUST(cuMemAllocAsync(&theirs, 64 * kMiB, b));
@@ -71,6 +72,7 @@ TEST_F(Memory, AFailureLeavesNothingReservedAndSaysWhoHoldsWhat) {
 }
 
 TEST_F(Memory, APlainAllocationFindsRoomAfterThePoolWasFull) {
+  if (on_mapped_pages()) GTEST_SKIP() << "idle pages are not lent";
   for (void *ptr : fill_the_device(64 * kMiB, a)) release(ptr, a);
   CUdeviceptr plain = 0;
   EXPECT_TRUE(eventually([&] { return plain || !cuMemAlloc_v2(&plain, share(0.25)); }));

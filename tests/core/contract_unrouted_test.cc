@@ -7,6 +7,10 @@ using namespace support;
 
 class Unrouted : public testing::Test {
  protected:
+  void SetUp() override {
+    if (on_mapped_pages()) GTEST_SKIP() << "idle pages are not lent";
+  }
+
   void our_turn() const {
     void *scratch = alloc(share(0.6), stream);
     Gate busy(stream, 50ms);

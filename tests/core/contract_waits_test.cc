@@ -179,6 +179,7 @@ TEST_F(WithoutWaiting, AStreamForEachTaskDoesNotPileMemoryUp) {
 }
 
 TEST_F(WithoutWaiting, AnUnknownLibraryGetsFreedMemorySoonAfterItsWorkHasFinished) {
+  if (on_mapped_pages()) GTEST_SKIP() << "idle pages are not lent";
   alloc(share(0.1), a);
   const size_t most = share(0.6);
   void *scratch = alloc(most, a);

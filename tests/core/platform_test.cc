@@ -19,12 +19,17 @@ TEST(Platform, NoGpuIsNamed) {
   EXPECT_EQ(wrap_trim(UNIPOOL_ALL_DEVICES), UNIPOOL_OK);
 }
 
-TEST(Platform, ADeviceWithoutPoolsGetsCachedPlainAllocations) {
+class WithoutPools : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(Maps, WithoutPools, testing::Values(0, 1));
+
+TEST_P(WithoutPools, ADeviceGetsMappedPagesOrCachedPlainAllocations) {
   set_variable("FAKE_CUDA_POOLS", 0);
+  set_variable("FAKE_CUDA_MAPS", GetParam());
   use_device();
   testing::internal::CaptureStderr();
   for (int i = 0; i < 3; i++) release(alloc(kKiB));
   EXPECT_MENTIONS(testing::internal::GetCapturedStderr(), "no memory pools");
+  EXPECT_STREQ(stats().source, GetParam() ? "mapped" : "plain");
   EXPECT_EQ(stats().misses, 1U);
   for (int i = 0; i < 3; i++) {
     void *ptr = alloc(share(0.7));

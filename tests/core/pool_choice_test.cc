@@ -102,6 +102,38 @@ TEST_F(AutomaticPool, TakesBackWhatAUserOfTheDefaultOneHasFreedAndNeverWaitedFor
   }
 }
 
+class InARank : public AutomaticPool, public testing::WithParamInterface<const char *> {};
+INSTANTIATE_TEST_SUITE_P(Launchers, InARank,
+                         testing::Values("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
+                                         "SLURM_NTASKS", "RAY_RAYLET_PID"));
+
+TEST_P(InARank, ItTakesMappedPagesAndGivesTheDefaultPoolsHandle) {
+  setenv(GetParam(), "2", 1);
+  EXPECT_STREQ(stats().source, "mapped");
+  EXPECT_STRNE(stats().source_reason, "it is the default");
+  EXPECT_EQ(ours(), standard);
+}
+
+TEST_F(AutomaticPool, StaysThePoolInAJobOfOneRank) {
+  setenv("WORLD_SIZE", "1", 1);
+  EXPECT_STREQ(stats().source, "pool");
+}
+
+TEST_F(AutomaticPool, GivesWayToPlainMemoryInARankThatCannotMap) {
+  setenv("WORLD_SIZE", "2", 1);
+  set_variable("FAKE_CUDA_MAPS", 0);
+  EXPECT_STREQ(stats().source, "plain");
+}
+
+TEST_F(AutomaticPool, CanBeSetAsideForPlainMemory) {
+  MUST(wrap_set_option("pool", "plain"));
+  testing::internal::CaptureStderr();
+  alloc(kKiB, a);
+  EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
+  EXPECT_STREQ(stats().source, "plain");
+  EXPECT_EQ(fake_cuda_calls("cuMemAllocFromPoolAsync"), 0U);
+}
+
 TEST_F(AutomaticPool, CannotChangeOnceInUse) {
   alloc(kKiB, a);
   EXPECT_EQ(wrap_set_option("pool", "auto"), UNIPOOL_OK);

@@ -43,6 +43,12 @@ inline uint64_t variable_or(const char *name, uint64_t fallback) {
   return value ? strtoull(value, nullptr, 10) : fallback;
 }
 
+// The contract tests also run with UNIPOOL_POOL=mapped, where there is no driver's pool to share.
+inline bool on_mapped_pages() {
+  const char *pool = getenv("UNIPOOL_POOL");
+  return pool && std::string(pool) == "mapped";
+}
+
 inline CUcontext use_device(int device = 0) {
   CUcontext context = nullptr;
   MUST(cuInit(0));

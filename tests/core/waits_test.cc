@@ -198,6 +198,7 @@ INSTANTIATE_TEST_SUITE_P(Drivers, Traits,
 // The fake driver aborts if anyone gets the memory that the reader has yet to read.
 TEST_P(Traits, AnUndeclaredReaderIsSafeAndOnlyAFullDeviceWaitsForIt) {
   set_variable(GetParam().first, GetParam().second);
+  set_variable("FAKE_CUDA_MAPS", 0);
   use_device();
   CUstream own = new_stream();
   CUstream reader = new_stream();

@@ -7,11 +7,13 @@
 //   FAKE_CUDA_HOST_FUNCTIONS_TELL (0; with 1 a host function shows the host that its stream got
 //   there)
 //   FAKE_CUDA_EXPORTS (1; with 0 no pool can be exportable)
+//   FAKE_CUDA_MAPS (1; with 0 no page can be mapped)  FAKE_CUDA_RDMA (1)
 //   FAKE_CUDA_CONTEXT_MIB (0; what the first context takes of device 0)
 //   FAKE_CUDA_GPU and FAKE_CUDA_FIRST_GPU: see gpu.cc
 // It aborts, with a line that starts "fake driver:", on anything that a real driver would leave
 // undefined: above all, on a use of any byte that is not ordered after the use before it.
 // Releasing freed memory counts as a write of every byte, since the pool may then remap or trim it.
+// So does unmapping, and all mappings of a page are the same bytes.
 #ifndef UNIPOOL_TESTS_FAKE_DRIVER_CONTROL_H_
 #define UNIPOOL_TESTS_FAKE_DRIVER_CONTROL_H_
 

@@ -214,6 +214,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   int which = attribute;
   *value = which == 115                 ? settings().pools
            : which == 142               ? settings().pools && settings().version >= 12090
+           : which == 102               ? variable("FAKE_CUDA_MAPS", 1)
+           : which == 110               ? variable("FAKE_CUDA_RDMA", 1)
            : which == 18                ? settings().integrated
            : which == 75                ? 9
            : which == 76 || which > 126 ? 0

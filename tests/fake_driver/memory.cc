@@ -2,6 +2,7 @@
 #include "tests/fake_driver/memory.h"
 
 #include "tests/fake_driver/control.h"
+#include "tests/fake_driver/mappings.h"
 
 namespace fake {
 namespace {
@@ -62,7 +63,7 @@ CUresult free_plain(CUdeviceptr address) {
 
 }  // namespace
 
-bool is_allocated(CUdeviceptr address) { return containing(address); }
+bool is_allocated(CUdeviceptr address) { return containing(address) || is_mapped(address); }
 
 bool is_in_host_pool(CUdeviceptr address) {
   const auto *found = containing(address);
@@ -70,11 +71,13 @@ bool is_in_host_pool(CUdeviceptr address) {
 }
 
 bool overruns(CUdeviceptr address, size_t size) {
+  if (is_mapped(address)) return !is_mapped(address, size);
   const auto *found = containing(address);
   return found && address + size > found->first + found->second.size;
 }
 
 void use(const Stream &stream, Step step, CUdeviceptr address, size_t size, Access access) {
+  if (is_mapped(address, size)) return use_mapped(stream, step, address, size, access);
   auto *found = containing(address);
   if (!found || address + size > found->first + found->second.size) {
     violation("%#llx was used, and is not allocated", address);
@@ -85,6 +88,7 @@ void use(const Stream &stream, Step step, CUdeviceptr address, size_t size, Acce
 }
 
 void require_peer_access(const Stream &stream, CUdeviceptr address) {
+  if (is_mapped(address)) return require_mapped_access(stream, address);
   const Allocation &target = containing(address)->second;
   bool elsewhere =
       target.device == kHost ? target.pool && target.pool->on_node : target.device != stream.device;
@@ -191,6 +195,7 @@ CUresult cuMemFreeHost(void *ptr) {
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
   int which = attribute;
   FAKE_CALL(which == 17 ? 11030 : 0);
+  if (is_mapped(address)) return describe_mapped(value, which, address);
   const auto *found = containing(address);
   if (!found) return kInvalidValue;
   const Allocation &allocation = found->second;

@@ -43,11 +43,6 @@ CUresult cuCtxGetLimit(size_t *value, int) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemGetAllocationGranularity(size_t *granularity, const void *, int) {
-  *granularity = 2 << 20;
-  return CUDA_SUCCESS;
-}
-
 CUresult cuCtxPushCurrent(CUcontext context) { return cuCtxPushCurrent_v2(context); }
 CUresult cuCtxPopCurrent(CUcontext *context) { return cuCtxPopCurrent_v2(context); }
 

@@ -153,18 +153,27 @@ class Script {
   std::map<void *, size_t> live_;
 };
 
-class Faults : public testing::TestWithParam<std::tuple<int, int>> {};
+class Faults : public testing::TestWithParam<std::tuple<int, int, const char *>> {};
 INSTANTIATE_TEST_SUITE_P(Drivers, Faults,
                          testing::Combine(testing::Values(11080, 13000),
                                           testing::Values(CUDA_SUCCESS, CUDA_ERROR_OUT_OF_MEMORY,
-                                                          CUDA_ERROR_UNKNOWN)));
+                                                          CUDA_ERROR_UNKNOWN),
+                                          testing::Values("auto")));
+INSTANTIATE_TEST_SUITE_P(MappedPages, Faults,
+                         testing::Combine(testing::Values(13000),
+                                          testing::Values(CUDA_SUCCESS, CUDA_ERROR_OUT_OF_MEMORY,
+                                                          CUDA_ERROR_UNKNOWN),
+                                          testing::Values("mapped")));
 
 TEST_P(Faults, LeaveACleanStatusTrueCountersAndAUsableLibrary) {
   constexpr int kPastTheEnd = 77;
-  auto [version, fault] = GetParam();
+  auto [version, fault, pool] = GetParam();
+  setenv("UNIPOOL_POOL", pool, 1);
   set_variable("FAKE_CUDA_VERSION", version);
   set_variable("FAKE_CUDA_DEVICES", 2);
-  const int64_t stride = fault ? static_cast<int64_t>(variable_or("FAULT_STRIDE", 1)) : 1;
+  // Most calls for mapped pages repeat for each page, so a sample will do.
+  const uint64_t every = variable_or("FAULT_STRIDE", 1) * (on_mapped_pages() ? 5 : 1);
+  const int64_t stride = fault ? static_cast<int64_t>(every) : 1;
   int64_t nth = 1;
   for (int status = 0;; nth += stride) {
     if (!fork()) {

@@ -21,6 +21,7 @@ struct Platform {
   unsigned without = 0;  // habits
   int textures = 1;
   int confines = 1;
+  bool mapped = false;
 };
 
 // The driver places large blocks only for a program that keeps to one device and one context.
@@ -41,6 +42,9 @@ constexpr Platform kPlatforms[] = {
     {13000, 1, 1, 1, 1, kOneContext, 0},
     {13000, 1, 1, 1, 1, kOneContext, 2},
     {13000, 1, 1, 1, 1, kOneContext, 1, 0},
+    {13000, 1, 1, 1, 1, 0, 1, 1, true},
+    {12080, 2, 1, 1, 3, 0, 1, 1, true},
+    {11080, 1, 1, 0, 1, kOneContext, 0, 1, true},
 };
 
 class Model : public testing::TestWithParam<Platform> {};
@@ -87,6 +91,8 @@ TEST_P(Model, AProgramThatIsRightOnANativeAllocatorIsRightHere) {
   set_variable("FAKE_CUDA_POOLS", platform.pools);
   set_variable("FAKE_CUDA_TEXTURES", platform.textures);
   set_variable("FAKE_CUDA_CONFINES", platform.confines);
+  set_variable("FAKE_CUDA_MAPS", platform.mapped);
+  if (platform.mapped) setenv("UNIPOOL_POOL", "mapped", 1);
 
   // Each round has a fresh process, so its seed alone repeats it.
   constexpr uint64_t kRound = 100000;

@@ -8,6 +8,7 @@ from typing import Any
 import unipool
 
 BEST_TORCH = ("native", "expandable_segments", "cudaMallocAsync")
+MAPPED = "unipool_mapped"
 RMM = ("rmm_pool", "rmm_async")
 # An optimizer's first use imports torch._dynamo, which takes seconds.
 _IMPORTS = {
@@ -18,7 +19,10 @@ _IMPORTS = {
     "all": ["torch._dynamo", "cupy", "jax"],
 }
 # A second process must not hand its memory to the first.
-_OPTIONS = {"unipool_sites": {"sites": "on", "neighbours": "off"}}
+_OPTIONS = {
+    "unipool_sites": {"sites": "on", "neighbours": "off"},
+    MAPPED: {"pool": "mapped", "neighbours": "off"},
+}
 _TORCH_SETTINGS = {
     "expandable_segments": "expandable_segments:True",
     "cudaMallocAsync": "backend:cudaMallocAsync",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from . import calls, jobs, report
-from .contenders import BEST_TORCH, RMM, Contender
+from .contenders import BEST_TORCH, MAPPED, RMM, Contender
 from .turns import Bench
 from .worker import TIMEOUT_AT_START, Worker
 
@@ -189,15 +189,16 @@ class Group:
 
 
 _TORCH = _team("torch", "unipool", *BEST_TORCH)
+_BOTH_SOURCES = _TORCH + _team("torch", MAPPED)
 _CUPY = _team("cupy", "unipool", "cupy_pool", "MemoryAsyncPool", "through_torch", "cupy_pool_again")
 _JAX = [Contender(name, "jax", job) for job in jobs.JAX for name in ("bfc", "unipool")]
 _PINNED = _team("torch and cupy", "unipool", "native", "native_again")
 
 GROUPS = {
-    "fit": Group(fit, _team("torch", "unipool", "native", "expandable_segments")),
-    "steps": Group(steps, _TORCH, STEPS_JOBS),
-    "full_gpu": Group(full_gpu, _TORCH),
-    "busy": Group(busy, _TORCH),
+    "fit": Group(fit, _team("torch", "unipool", MAPPED, "native", "expandable_segments")),
+    "steps": Group(steps, _BOTH_SOURCES, STEPS_JOBS),
+    "full_gpu": Group(full_gpu, _BOTH_SOURCES),
+    "busy": Group(busy, _BOTH_SOURCES),
     "torch": Group(torch, _TORCH + _team("torch", "native_again"), TORCH_TURNS_A_ROUND),
     "streams": Group(
         streams,
@@ -211,8 +212,8 @@ GROUPS = {
     "jax": Group(jax, _JAX, jobs.JAX, open_team=False),
     "pinned": Group(pinned, _PINNED),
     "startup": Group(startup, open_team=False),
-    "tight": Group(tight, _TORCH, [job.name for job in jobs.TIGHT], by_default=False),
-    "largest_batch": Group(largest_batch, _TORCH, by_default=False),
+    "tight": Group(tight, _BOTH_SOURCES, [job.name for job in jobs.TIGHT], by_default=False),
+    "largest_batch": Group(largest_batch, _BOTH_SOURCES, by_default=False),
     "pinned_steps": Group(pinned_steps, _PINNED, by_default=False),
     "sites": Group(
         sites, _team("torch", "unipool", "unipool_sites"), by_default=False, open_team=False

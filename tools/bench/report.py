@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from .contenders import BEST_TORCH
+from .contenders import BEST_TORCH, MAPPED
 
 Medians = dict[str, dict[str, float]]
 
@@ -53,6 +53,20 @@ TARGETS = [
     Target("tight_*_whole", "at 95%: time from cold", BEST_TORCH, aim=1),
     Target("tight_*_steady", "at 95%: time, second pass", BEST_TORCH, aim=1),
     Target("largest_batch_each_held", "largest batch: GPU memory per item", EXPANDABLE, aim=1),
+    Target("fit_*_room", "mapped: least room", LIVE, 1.04, median=1.015, ours=MAPPED),
+    Target("fit_*_held", "mapped: GPU memory held", LIVE, 1.06, median=1.03, ours=MAPPED),
+    Target("steps_*_ahead", "mapped: host runs ahead", BEST_TORCH, 1.02, median=1, ours=MAPPED),
+    Target(
+        "steps_*_synced", "mapped: host waits for each", BEST_TORCH, 1.02, median=1, ours=MAPPED
+    ),
+    Target("full_gpu_*", "mapped: steps at 98% full", BEST_TORCH, 1.03, ours=MAPPED),
+    Target("busy_decoding", "mapped: beside a busy stream", BEST_TORCH, 1.02, ours=MAPPED),
+    Target(
+        "tight_*_steady", "mapped: at 95%, second pass", BEST_TORCH, 1.02, median=1, ours=MAPPED
+    ),
+    Target(
+        "largest_batch_each_held", "mapped: largest batch, per item", EXPANDABLE, 1, ours=MAPPED
+    ),
     # The allowance is 128 MiB over the 2 MiB that are live, and the aim 32 MiB over.
     Target("survivors_held", "survivors: GPU memory held", ("allowance",), 1, 34 / 130),
     Target("limit_held", "under a limit: GPU memory held", ("limit",), 1.05, 1),

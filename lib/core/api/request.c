@@ -1,6 +1,7 @@
 #include "lib/core/api/request.h"
 
 #include "lib/core/heap/table.h"
+#include "lib/core/policy/growth.h"
 #include "lib/core/policy/stats.h"
 #include "lib/core/support/options.h"
 
@@ -26,6 +27,7 @@ unipool_block *unipool_request_from_list(unipool_pool_state *pool, unipool_strea
   bool released_too = lookup->size > UNIPOOL_LARGEST_SMALL && none_pending;
   unipool_block *block = unipool_heap_take(&pool->heap, lookup,
                                            released_too ? UNIPOOL_RELEASED_TOO : UNIPOOL_OWN_LIST);
+  if (!block && released_too) block = unipool_grow_without_driver(pool, lookup);
   if (block) unipool_request_count_new(pool, cache, block, request, false);
   return block;
 }

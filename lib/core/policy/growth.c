@@ -14,6 +14,7 @@ static size_t shared_segment_size(const unipool_pool_state *pool, size_t size) {
 /* A lone block under a granule could keep two granules reserved. So where the pool would grow, it
  * gets a segment with room for more of its size. */
 static bool shares_a_segment(const unipool_pool_state *pool, size_t size) {
+  if (unipool_memory_is_mapped(&pool->memory)) return size <= UNIPOOL_LARGEST_SHARING_MAPPED;
   if (size <= UNIPOOL_LARGEST_MEDIUM) return true;
   if (size >= UNIPOOL_GRANULE || pool->memory.on_the_host || !pool->memory.pool) return false;
   unipool_totals totals = unipool_memory_totals(&pool->memory);
@@ -27,7 +28,7 @@ static bool can_confine(unipool_pool_state *pool, const unipool_lookup *lookup) 
 
 /* The driver can place large blocks only if each is freed to it before the next request. */
 static bool driver_places(unipool_pool_state *pool, const unipool_lookup *lookup) {
-  return pool->memory.pool &&
+  return unipool_memory_is_pooled(&pool->memory) &&
          (!lookup->home || lookup->home->kind == UNIPOOL_FOR_ANYONE ||
           (unipool_lookup_is_on_a_stream(lookup) && can_confine(pool, lookup)));
 }
@@ -82,38 +83,49 @@ static bool plain_memory_fits(uint64_t bytes) {
 static bool has_room(const unipool_pool_state *pool, unipool_totals totals, size_t size,
                      const unipool_confined *own, unipool_effort effort) {
   const unipool_memory *memory = &pool->memory;
-  uint64_t idle =
-      unipool_excess(totals.reserved - totals.used, unipool_confined_bytes(memory, own));
-  uint64_t growth = unipool_excess(size, idle);
+  uint64_t growth = unipool_confined_growth(memory, totals, size, own);
   if (!growth) return true;
   if (effort != UNIPOOL_LAST_TRY && totals.reserved + growth > most_reserved(pool)) return false;
   if (memory->managed || growth <= unipool_memory_room(memory)) return true;
   return effort == UNIPOOL_LAST_TRY &&
-         (!memory->pool || memory->on_the_host || plain_memory_fits(growth));
+         (!unipool_memory_is_pooled(memory) || memory->on_the_host || plain_memory_fits(growth));
 }
 
 static void undo(unipool_pool_state *pool, unipool_confined *own, const unipool_segment *segment) {
-  if (own) {
-    unipool_confined_undo(&pool->memory, own, segment);
-  } else if (!unipool_memory_free(&pool->memory, segment, pool->device->own_stream)) {
+  CUstream stream = unipool_confined_stream(&pool->memory, own);
+  if (!unipool_memory_free(&pool->memory, segment, stream) && !own && !segment->source->place)
     unipool_memory_sync_own_stream(&pool->memory);
-  }
+}
+
+static void note_taken(unipool_pool_state *pool, unipool_confined *own, size_t size) {
+  if (own) unipool_confined_note_taken(own, size);
+  unipool_peak_raise(&pool->slow_path.most_used, pool->memory.in_segments + pool->memory.plain);
+}
+
+/* NULL, with the segment freed again, if the host is out of memory. */
+static unipool_block *add_to_heap(unipool_pool_state *pool, const unipool_segment *segment,
+                                  unipool_confined *own, const unipool_lookup *lookup) {
+  /* What was added for rising sizes must still be there when the next one comes. */
+  bool keeps_the_rest =
+      own || (segment->kind == UNIPOOL_SPLIT && unipool_lookup_is_on_a_stream(lookup));
+  unipool_block *block = unipool_heap_grow(&pool->heap, segment, lookup, keeps_the_rest);
+  if (!block) undo(pool, own, segment);
+  return block;
 }
 
 static CUresult take(unipool_pool_state *pool, unipool_segment *segment, unipool_confined *own,
                      unipool_effort effort) {
   unipool_memory *memory = &pool->memory;
   /* A loop usually asks for memory that it has just freed, which needs no check for room. */
-  if (pool->settings.limit || !own || own->unfinished < segment->size) {
+  if (pool->settings.limit || !own || own->unfinished < segment->size || segment->source->place) {
     unipool_totals totals = unipool_memory_totals(memory);
     if (!limit_allows(pool, totals.used, segment->size, effort) ||
         !has_room(pool, totals, segment->size, own, effort))
       return CUDA_ERROR_OUT_OF_MEMORY;
   }
-  CUresult result = own ? unipool_confined_take(memory, own, segment)
-                        : unipool_memory_allocate(memory, segment, pool->device->own_stream);
+  CUresult result = unipool_memory_allocate(memory, segment, unipool_confined_stream(memory, own));
   if (result) return result;
-  unipool_peak_raise(&pool->slow_path.most_used, memory->in_segments + memory->plain);
+  note_taken(pool, own, segment->size);
   if (!pool->settings.limit || segment->source != &unipool_pool_source) return CUDA_SUCCESS;
 
   /* The driver grows rather than join holes that work may still be using. */
@@ -141,22 +153,36 @@ static unipool_status grow(unipool_pool_state *pool, const unipool_lookup *looku
     result = take(pool, &segment, own, effort);
   }
   UNIPOOL_TRY(unipool_driver_status(result, "allocating"));
-  /* What was added for rising sizes must still be there when the next one comes. */
-  bool keeps_the_rest =
-      own || (segment.kind == UNIPOOL_SPLIT && unipool_lookup_is_on_a_stream(lookup));
-  if ((*block = unipool_heap_grow(&pool->heap, &segment, lookup, keeps_the_rest)))
-    return UNIPOOL_OK;
-  undo(pool, own, &segment);
-  return unipool_fail_host_memory();
+  *block = add_to_heap(pool, &segment, own, lookup);
+  return *block ? UNIPOOL_OK : unipool_fail_host_memory();
+}
+
+/* Under a limit, only the driver knows how much of it others have used. */
+static unipool_block *place(unipool_pool_state *pool, const unipool_lookup *lookup) {
+  unipool_memory *memory = &pool->memory;
+  if (!memory->source->place || lookup->source || pool->settings.limit) return NULL;
+  if (unipool_lookup_is_on_a_stream(lookup)) unipool_confine_list(pool, lookup->home);
+  unipool_confined *own = unipool_confined_for(memory, lookup);
+  unipool_segment segment = preferred_segment(pool, lookup);
+  if (!segment.source->place(memory, &segment, unipool_confined_stream(memory, own))) return NULL;
+  note_taken(pool, own, segment.size);
+  return add_to_heap(pool, &segment, own, lookup);
+}
+
+unipool_block *unipool_grow_without_driver(unipool_pool_state *pool, const unipool_lookup *lookup) {
+  if (!UNIPOOL_PEEK(pool->memory.source)->place || !unipool_slow_path_try_lock(pool)) return NULL;
+  unipool_block *block = place(pool, lookup);
+  unipool_slow_path_unlock(pool);
+  return block;
 }
 
 unipool_status unipool_grow(unipool_pool_state *pool, const unipool_lookup *lookup,
                             unipool_effort effort, unipool_block **block, bool *from_driver) {
   unipool_slow_path_lock(pool);
-  unipool_release_for(pool, lookup);
-  *block = unipool_pool_may_reuse(pool, lookup)
-               ? unipool_heap_take(&pool->heap, lookup, UNIPOOL_RELEASED_TOO)
-               : NULL;
+  *block = place(pool, lookup);
+  if (!*block) unipool_release_for(pool, lookup);
+  if (!*block && unipool_pool_may_reuse(pool, lookup))
+    *block = unipool_heap_take(&pool->heap, lookup, UNIPOOL_RELEASED_TOO);
   *from_driver = !*block;
   unipool_status status = *block ? UNIPOOL_OK : grow(pool, lookup, effort, block);
   unipool_slow_path_unlock(pool);

@@ -13,6 +13,10 @@ typedef enum unipool_effort {
 unipool_status unipool_grow(unipool_pool_state *pool, const unipool_lookup *lookup,
                             unipool_effort effort, unipool_block **block, bool *from_driver);
 
+/* The same where the source can do without the driver, or NULL. Needs no scope, and never blocks.
+ */
+unipool_block *unipool_grow_without_driver(unipool_pool_state *pool, const unipool_lookup *lookup);
+
 /* Counts plain memory that is about to be taken, if the limit allows it. Needs no scope. */
 bool unipool_growth_count_plain(unipool_pool_state *pool, size_t size, unipool_effort effort);
 

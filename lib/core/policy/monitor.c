@@ -52,6 +52,12 @@ static uint64_t idle_policy(const unipool_pool_state *pool, unipool_totals total
   return UNIPOOL_HOST_IDLE_PERIOD;
 }
 
+static void trim(unipool_pool_state *pool, uint64_t keep) {
+  unipool_slow_path_lock(pool);
+  unipool_memory_trim(&pool->memory, unipool_excess(keep, pool->memory.plain));
+  unipool_slow_path_unlock(pool);
+}
+
 /* Trims the part of the pool that has not been needed for the `idle_release` period. */
 static void trim_unneeded(unipool_pool_state *pool, idle_watch *idle) {
   unipool_totals totals = unipool_memory_totals(&pool->memory);
@@ -64,8 +70,13 @@ static void trim_unneeded(unipool_pool_state *pool, idle_watch *idle) {
     return;
   }
   keep = unipool_max(keep, note_use(idle, used, period));
-  if (totals.reserved >= keep + UNIPOOL_GRANULE)
-    unipool_memory_trim(&pool->memory, unipool_excess(keep, pool->memory.plain));
+  if (totals.reserved >= keep + UNIPOOL_GRANULE) trim(pool, keep);
+}
+
+/* The driver applies `release_threshold` only to its own pools. */
+static bool has_pages_over_threshold(const unipool_pool_state *pool) {
+  const unipool_pages *pages = &pool->memory.pages;
+  return pages->bytes >= unipool_max(pages->in_segments, pool->settings.threshold) + UNIPOOL_PAGE;
 }
 
 /* A block in a bin looks used. Merging bins costs a running loop a few slower hits. */
@@ -86,7 +97,7 @@ static void merge_bins(unipool_pool_state *pool, watch *state) {
 static bool has_memory_to_release(const unipool_pool_state *pool) {
   const unipool_heap *heap = &pool->heap;
   return heap->idle[UNIPOOL_FOR_A_STREAM] || heap->idle[UNIPOOL_FOR_NOBODY] ||
-         (heap->releasable && pool->memory.pool) || pool->memory.confining ||
+         (heap->releasable && unipool_memory_is_pooled(&pool->memory)) || pool->memory.confining ||
          pool->order.pending.bytes || pool->order.captures.deaths;
 }
 
@@ -95,12 +106,13 @@ static void release_idle_memory(unipool_pool_state *pool) {
   uint64_t passed = unipool_marker_set(unipool_pool_devices(pool));
   unipool_release(pool, passed, UNIPOOL_DEFERRED);
   unipool_release(pool, unipool_min(passed, unipool_now() - UNIPOOL_IDLE_TIME), UNIPOOL_GAPS);
+  if (has_pages_over_threshold(pool)) trim(pool, pool->settings.threshold);
 }
 
 /* It calls the driver only if there is something to do. */
 static void tick(unipool_pool_state *pool, watch *state, bool only_samples) {
   if (!only_samples) merge_bins(pool, state);
-  bool releases = !only_samples && has_memory_to_release(pool);
+  bool releases = !only_samples && (has_memory_to_release(pool) || has_pages_over_threshold(pool));
   bool trims = pool->memory.on_the_host || unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
   if (!trims) state->idle.part_began = 0;
   unipool_scope scope;

@@ -13,11 +13,9 @@ unipool_status unipool_peers_open(unipool_pool_state *pool, int peer) {
   int possible = 0;
   CUresult result = unipool_cuda.can_access_peer(&possible, peer, pool->device->ordinal);
   unipool_order_note_device(&pool->order, peer); /* a copy needs no access */
-  if (!result && possible && pool->memory.pool && !pool->memory.managed) {
-    CUmemAccessDesc access = {{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = peer},
-                              CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    result = unipool_cuda.pool_set_access(pool->memory.pool, &access, 1);
-  }
+  unipool_slow_path_lock(pool);
+  if (!result && possible) result = unipool_memory_open_to_peer(&pool->memory, peer);
+  unipool_slow_path_unlock(pool);
   unipool_scope_leave(&scope);
   return unipool_driver_status(result, "opening a pool to another device");
 }

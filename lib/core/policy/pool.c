@@ -53,7 +53,7 @@ unipool_status unipool_settings_apply(unipool_pool_state *pool) {
 unipool_status unipool_settings_reserve(unipool_pool_state *pool) {
   uint64_t reserve = unipool_option_bytes(UNIPOOL_OPTION_RESERVE, pool->device->total);
   uint64_t limit = pool->settings.limit;
-  if (!pool->memory.pool) return UNIPOOL_OK;
+  if (!unipool_memory_is_pooled(&pool->memory)) return UNIPOOL_OK;
   CUresult result = CUDA_SUCCESS;
   unipool_slow_path_lock(pool);
   unipool_totals totals = unipool_memory_totals(&pool->memory);

@@ -96,8 +96,9 @@ static inline uint64_t unipool_pool_devices(const unipool_pool_state *pool) {
 }
 
 /* Synchronizing the primary context releases all confined memory. So nothing is confined if another
- * device or context may use it. */
+ * device or context may use it. No synchronization releases mapped pages. */
 static inline bool unipool_pool_confines(const unipool_pool_state *pool) {
+  if (unipool_memory_is_mapped(&pool->memory)) return true;
   return pool->memory.confines &&
          pool->order.devices == unipool_device_bit(pool->device->ordinal) &&
          unipool_device_has_one_context(pool->device);

@@ -22,8 +22,8 @@ void unipool_adapter_on_shortage(void (*reclaim)(void)) { adapter_reclaim = recl
 
 /* Whole granules that are idle in the driver's pool, released or not. */
 static uint64_t idle_at_the_driver(unipool_pool_state *pool) {
-  unipool_totals totals = unipool_memory_totals(&pool->memory);
-  uint64_t idle = unipool_excess(totals.reserved - totals.used, unipool_heap_stranded(&pool->heap));
+  uint64_t idle = unipool_excess(unipool_memory_idle_in_pools(&pool->memory),
+                                 unipool_heap_stranded(&pool->heap));
   return idle / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
 }
 
@@ -151,9 +151,9 @@ unipool_status unipool_recover(unipool_pool_state *pool, size_t size, unipool_re
  * once the memory has passed through our stream. */
 static void trim_for_unrouted(unipool_pool_state *pool) {
   unipool_slow_path_lock(pool);
-  uint64_t unsettled = pool->memory.confining ? 0 : idle_at_the_driver(pool);
+  uint64_t unsettled = pool->memory.confining || !pool->memory.pool ? 0 : idle_at_the_driver(pool);
   if (unsettled) {
-    unipool_memory_reserve(&pool->memory, unsettled);
+    unipool_memory_reserve_in_pool(&pool->memory, unsettled);
     unipool_memory_trim(&pool->memory, 0);
   }
   unipool_slow_path_unlock(pool);

@@ -25,14 +25,14 @@ static bool has_long_had_much_idle(const unipool_pool_state *pool, unipool_confi
   return false;
 }
 
-/* The driver merges a cache's new frees with its long-idle memory, so the monitor never finds that
- * old. Instead the cache releases it here, before it confines more. */
+/* The driver's pool merges a cache's new frees with its long-idle memory, so the monitor never
+ * finds that old. Instead the cache releases it here, before it confines more. */
 static void release_if_long_idle(unipool_pool_state *pool, unipool_confined *confined, bool marks) {
   bool releases = confined && has_long_had_much_idle(pool, confined);
   uint64_t passed = marks || releases ? unipool_marker_set(unipool_pool_devices(pool)) : 0;
   if (!confined || confined->freed_at >= passed) return;
   confined->unfinished = 0;
-  if (releases) unipool_confined_release(&pool->memory, confined);
+  if (releases) unipool_confined_release(&pool->memory, confined, passed);
 }
 
 /* Confines the list's empty segments. With `marks`, it first sets a marker behind their work. */
@@ -45,17 +45,22 @@ static void confine(unipool_pool_state *pool, unipool_free_list *list, bool mark
     return;
   unipool_block *whole =
       unipool_heap_take_segments(&pool->heap, list, can_be_confined, UINT64_MAX, &epoch);
-  if (whole) release_if_long_idle(pool, unipool_confined_find(&pool->memory, list, epoch), marks);
+  if (whole && !unipool_memory_is_mapped(&pool->memory))
+    release_if_long_idle(pool, unipool_confined_find(&pool->memory, list, epoch), marks);
   for (unipool_block *next; whole; whole = next) {
     next = whole->next;
     /* Asked again, since the first use by another device may have come just before this free. */
-    if (unipool_pool_confines(pool) &&
+    if (unipool_pool_confines(pool) && whole->segment->source == pool->memory.source &&
         unipool_confine(&pool->memory, whole->segment, whole->freed_at, list, epoch)) {
       unipool_heap_forget_segment(&pool->heap, whole);
     } else {
       unipool_heap_restore_segment(&pool->heap, whole, list, epoch);
     }
   }
+}
+
+void unipool_confine_list(unipool_pool_state *pool, unipool_free_list *list) {
+  confine(pool, list, false);
 }
 
 static bool frees_without_waiting(const unipool_segment *segment) {
@@ -94,11 +99,11 @@ static void release(unipool_pool_state *pool, uint64_t before, unipool_release_d
                     const unipool_free_list *spared) {
   for (int index = 0; index < UNIPOOL_PRIVATE_STREAMS && depth != UNIPOOL_DEFERRED; index++) {
     unipool_confined *each = &pool->memory.confined[index];
-    if (each->home && each->home != spared && each->freed_at < before)
-      unipool_confined_release(&pool->memory, each);
+    if (each->home && each->home != spared) unipool_confined_release(&pool->memory, each, before);
   }
   unipool_heap_release(&pool->heap, before, depth, spared);
   free_segments(pool, UNIPOOL_WITHOUT_WAITING, before);
+  unipool_pages_retire_views(&pool->memory.pages, before);
 }
 
 void unipool_release(unipool_pool_state *pool, uint64_t before, unipool_release_depth depth) {
@@ -158,10 +163,8 @@ void unipool_release_for(unipool_pool_state *pool, const unipool_lookup *lookup)
   const unipool_confined *confined = unipool_confined_for(&pool->memory, lookup);
   uint64_t own_idle = confined ? confined->bytes : 0;
   uint64_t limit = pool->settings.limit;
-  uint64_t reserved =
-      limit ? unipool_memory_totals(&pool->memory).reserved
-            : unipool_pool_counter(pool->memory.pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
-                                   pool->memory.in_segments);
+  uint64_t reserved = limit ? unipool_memory_totals(&pool->memory).reserved
+                            : unipool_memory_reserved(&pool->memory);
   uint64_t much = reserved / UNIPOOL_SLACK_PART;
   bool own_too = own_idle + (own ? UNIPOOL_PEEK(own->whole_segments) : 0) + lookup->size >= much ||
                  (limit && reserved + lookup->size > limit);

@@ -20,15 +20,18 @@ void unipool_release(unipool_pool_state *pool, uint64_t before, unipool_release_
 /* The same for all memory whose work is seen to have finished, except graphs' inputs. */
 void unipool_release_finished(unipool_pool_state *pool);
 
+/* Confines the list's empty segments. Needs the slow path's lock, and for mapped pages no scope. */
+void unipool_confine_list(unipool_pool_state *pool, unipool_free_list *list);
+
 /* Before a request goes to the driver: confines its cache's empty segments, and releases what could
  * keep the pool from growing. Needs the slow path's lock. */
 void unipool_release_for(unipool_pool_state *pool, const unipool_lookup *lookup);
 
-/* Whether the cache plus `more` exceeds the `cache` option. Only empty segments count. Needs no
- * scope. */
+/* Whether the cache plus `more` exceeds the `cache` option. Only empty segments count, and only
+ * on the driver's pool, which can lend what the cache gives up. Needs no scope. */
 static inline bool unipool_is_over_bound(const unipool_pool_state *pool, uint64_t more) {
   return UNIPOOL_PEEK(pool->heap.releasable) + more > UNIPOOL_PEEK(pool->settings.cache_limit) &&
-         pool->memory.pool;
+         pool->memory.pool && !unipool_memory_is_mapped(&pool->memory);
 }
 
 /* Confines or releases what it can of the cache. Needs no scope. If the slow path's lock is taken,

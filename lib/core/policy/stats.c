@@ -2,6 +2,7 @@
 
 #include "lib/core/heap/vacancy.h"
 #include "lib/core/policy/features.h"
+#include "lib/core/sources/choice.h"
 #include "lib/core/support/message.h"
 
 unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
@@ -30,6 +31,8 @@ unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
       .retries = pool->oom.retries,
       .failures = pool->oom.failures,
       .spills = pool->oom.spills,
+      .source = unipool_memory_source_name(&pool->memory),
+      .source_reason = pool->memory.why ? pool->memory.why : "",
   };
   stats.rounding = unipool_excess(pool->memory.in_segments + pool->memory.plain + stats.spilled,
                                   stats.allocated + stats.cached + stats.pending);
@@ -39,6 +42,11 @@ unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
 /* What graphs hold looks vacant too, and is left out of `cached`. */
 uint64_t unipool_stats_available(unipool_pool_state *pool, const unipool_stats *stats) {
   unipool_vacancy vacancy = unipool_heap_vacancy(&pool->heap);
+  if (unipool_memory_is_mapped(&pool->memory)) {
+    unipool_slow_path_lock(pool);
+    vacancy.stranded += unipool_mapped_stranded(&pool->memory.pages);
+    unipool_slow_path_unlock(pool);
+  }
   uint64_t reclaimable = stats->cached + pool->order.pending.bytes;
   uint64_t kept = unipool_excess(stats->used, unipool_min(vacancy.whole_segments, reclaimable));
   /* The driver cannot lend the rest of a granule that a kept segment lies in. */

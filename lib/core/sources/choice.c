@@ -1,5 +1,6 @@
 #include "lib/core/sources/choice.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -109,7 +110,7 @@ static CUresult choose_pool(unipool_memory *memory) {
   return CUDA_SUCCESS;
 }
 
-static bool keeps_to_its_stream(const unipool_memory *trial) {
+static bool keeps_to_its_stream(unipool_memory *trial) {
   CUstream streams[] = {trial->device->private_streams[0], trial->device->own_stream};
   CUdeviceptr addresses[2] = {0, 0};
   bool ran = !unipool_memory_allow_reuse(trial, UNIPOOL_NO_REUSE);
@@ -133,6 +134,72 @@ void unipool_memory_test_confinement(unipool_memory *memory) {
   unipool_cuda.pool_destroy(trial.pool);
 }
 
+static _Atomic(const char *) named_job;
+
+void unipool_adapter_note_distributed(const char *why) { named_job = why; }
+
+/* Why the process seems to be a rank of a distributed job, or NULL. */
+static const char *distributed_job(void) {
+  static const struct {
+    const char *variable;
+    const char *why;
+  } sizes[] = {
+      {"WORLD_SIZE", "WORLD_SIZE is above 1"},
+      {"OMPI_COMM_WORLD_SIZE", "this is an MPI rank"},
+      {"PMI_SIZE", "this is an MPI rank"},
+      {"MV2_COMM_WORLD_SIZE", "this is an MPI rank"},
+      {"SLURM_NTASKS", "this is one of several Slurm tasks"},
+  };
+  for (size_t index = 0; index < sizeof sizes / sizeof *sizes; index++) {
+    const char *size = getenv(sizes[index].variable);
+    if (size && strtol(size, NULL, 10) > 1) return sizes[index].why;
+  }
+  return getenv("RAY_RAYLET_PID") ? "this is a Ray worker" : named_job;
+}
+
+CUresult unipool_memory_use_pages(unipool_memory *memory, const char *why) {
+  bool has_many_addresses = unipool_has_addresses_for_pools(UNIPOOL_VIEWS_PER_PAGE * memory->total);
+  CUresult result = unipool_pages_init(&memory->pages, memory->device->ordinal, has_many_addresses);
+  if (result) return result;
+  memory->why = why;
+  memory->source = &unipool_mapped_source;
+  return CUDA_SUCCESS;
+}
+
+/* Why the driver's pool cannot do the job, or NULL. A framework that is not routed can share only
+ * that pool. */
+static const char *why_no_pool(const unipool_memory *memory, unipool_pool_choice choice,
+                               bool has_pools) {
+  if (choice == UNIPOOL_POOL_MAPPED || choice == UNIPOOL_POOL_PLAIN) return memory->why;
+  if (!largest_pool(memory->total)) return "`ulimit -v` leaves too few addresses for memory pools";
+  if (!has_pools) return "the driver has no memory pools for the device";
+  if (memory->managed) return unipool_cuda.version < 13000 ? memory->why : NULL;
+  return choice == UNIPOOL_POOL_AUTO && !unipool_unrouted_named() ? distributed_job() : NULL;
+}
+
+static CUresult open_without_pool(unipool_memory *memory, unipool_pool_choice choice) {
+  memory->source = &unipool_plain_source;
+  if (choice == UNIPOOL_POOL_MAPPED) return unipool_memory_use_pages(memory, memory->why);
+  if (choice != UNIPOOL_POOL_AUTO || !largest_pool(memory->total)) return CUDA_SUCCESS;
+  CUresult result = unipool_memory_use_pages(memory, memory->why);
+  return result == CUDA_ERROR_NOT_SUPPORTED ? CUDA_SUCCESS : result;
+}
+
+static void warn_of_what_stays_outside(const unipool_memory *memory, unipool_pool_choice choice) {
+  int ordinal = memory->device->ordinal;
+  if (!memory->pool && !memory->default_pool && !memory->managed) {
+    if (choice == UNIPOOL_POOL_MAPPED || choice == UNIPOOL_POOL_PLAIN) return;
+    unipool_warn("%s, so libraries that need a pool cannot share the memory of device %d",
+                 memory->why, ordinal);
+  } else if (!memory->default_pool && choice != UNIPOOL_POOL_DEFAULT &&
+             choice != UNIPOOL_POOL_AUTO) {
+    unipool_warn(
+        "device %d does not use its default pool (UNIPOOL_POOL), so libraries that take from that "
+        "one directly stay outside",
+        ordinal);
+  }
+}
+
 unipool_status unipool_memory_open(unipool_memory *memory, const unipool_device *device) {
   int has_pools = 0;
   UNIPOOL_TRY(
@@ -143,11 +210,21 @@ unipool_status unipool_memory_open(unipool_memory *memory, const unipool_device 
   memory->device = device;
   memory->total = device->total;
   memory->managed = choice == UNIPOOL_POOL_MANAGED;
-
-  CUresult result = CUDA_SUCCESS;
   memory->source = &unipool_pool_source;
-  if (!has_pools || (memory->managed && unipool_cuda.version < 13000)) {
-    memory->source = &unipool_plain_source;
+  memory->why = choice == UNIPOOL_POOL_AUTO ? "it is the default" : "UNIPOOL_POOL says so";
+
+  CUresult result;
+  const char *why = why_no_pool(memory, choice, has_pools);
+  if (why) {
+    memory->why = why;
+    result = open_without_pool(memory, choice);
+    if (result == CUDA_ERROR_NOT_SUPPORTED) {
+      return unipool_fail(UNIPOOL_UNSUPPORTED,
+                          "device %d cannot map pages, which UNIPOOL_POOL=mapped needs",
+                          device->ordinal);
+    }
+    if (!result && has_pools && !memory->managed)
+      result = unipool_cuda.default_pool(&memory->default_pool, device->ordinal);
   } else if (choice == UNIPOOL_POOL_DEFAULT) {
     result = unipool_cuda.default_pool(&memory->pool, device->ordinal);
   } else if (choice == UNIPOOL_POOL_AUTO) {
@@ -156,19 +233,14 @@ unipool_status unipool_memory_open(unipool_memory *memory, const unipool_device 
     result = create_pool(memory, choice);
   }
   UNIPOOL_TRY(unipool_driver_status(result, "setting up the pool"));
-
-  if (!has_pools && !memory->managed) {
-    unipool_warn(
-        "%s for device %d, so unipool caches plain allocations on it; libraries that need a pool "
-        "cannot share them",
-        largest_pool(device->total) ? "the driver has no memory pools"
-                                    : "`ulimit -v` leaves too few addresses for memory pools",
-        device->ordinal);
-  } else if (choice != UNIPOOL_POOL_DEFAULT && choice != UNIPOOL_POOL_AUTO) {
-    unipool_warn(
-        "device %d does not use its default pool (UNIPOOL_POOL), so libraries that take from that "
-        "one directly stay outside",
-        device->ordinal);
-  }
+  warn_of_what_stays_outside(memory, choice);
   return UNIPOOL_OK;
+}
+
+const char *unipool_memory_source_name(const unipool_memory *memory) {
+  return memory->on_the_host                ? "pinned"
+         : memory->managed                  ? "managed"
+         : unipool_memory_is_mapped(memory) ? "mapped"
+         : memory->pool                     ? "pool"
+                                            : "plain";
 }

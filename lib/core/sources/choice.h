@@ -1,4 +1,4 @@
-/* Finds or creates a device's pool, as the `pool` option says. */
+/* Chooses a device's source of memory, as the `pool` option says. */
 #ifndef UNIPOOL_CORE_SOURCES_CHOICE_H_
 #define UNIPOOL_CORE_SOURCES_CHOICE_H_
 
@@ -6,6 +6,12 @@
 
 /* Needs a scope. */
 unipool_status unipool_memory_open(unipool_memory *memory, const unipool_device *device);
+
+/* Takes all later segments from mapped pages. CUDA_ERROR_NOT_SUPPORTED if the device has none.
+ * Needs a scope, and the slow path's lock once the pool has started. */
+CUresult unipool_memory_use_pages(unipool_memory *memory, const char *why);
+
+const char *unipool_memory_source_name(const unipool_memory *memory);
 
 /* Tests confinement on a temporary pool, and sets `confines`. Needs a scope, and free memory. */
 void unipool_memory_test_confinement(unipool_memory *memory);

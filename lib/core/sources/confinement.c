@@ -2,10 +2,6 @@
 
 #include "lib/core/cuda/marker.h"
 
-static CUstream stream_of(const unipool_memory *memory, const unipool_confined *confined) {
-  return memory->device->private_streams[confined - memory->confined];
-}
-
 unipool_confined *unipool_confined_find(unipool_memory *memory,
                                         const struct unipool_free_list *home, uint32_t epoch) {
   for (int index = 0; index < UNIPOOL_PRIVATE_STREAMS; index++) {
@@ -19,44 +15,53 @@ bool unipool_confine(unipool_memory *memory, const unipool_segment *segment, uin
                      const struct unipool_free_list *home, uint32_t epoch) {
   unipool_confined *confined = unipool_confined_find(memory, home, epoch);
   if (!confined) confined = unipool_confined_find(memory, NULL, 0);
-  if (!confined || (!memory->confining && unipool_memory_allow_reuse(memory, UNIPOOL_NO_REUSE)))
-    return false;
+  if (!confined) return false;
+  if (segment->source == &unipool_pool_source && !memory->reuse_is_off) {
+    if (unipool_memory_allow_reuse(memory, UNIPOOL_NO_REUSE)) return false;
+    memory->reuse_is_off = true;
+  }
   if (!confined->home) {
     *confined = (unipool_confined){home, epoch, .since = unipool_stamp()};
     memory->confining++;
   }
-  if (unipool_memory_free(memory, segment, stream_of(memory, confined))) return false;
   confined->freed_at = unipool_max(confined->freed_at, freed_at);
+  if (unipool_memory_free(memory, segment, unipool_confined_stream(memory, confined))) return false;
   confined->bytes += segment->size;
   confined->unfinished += segment->size;
   return true;
 }
 
-CUresult unipool_confined_take(unipool_memory *memory, unipool_confined *confined,
-                               unipool_segment *segment) {
-  CUresult result = unipool_memory_allocate(memory, segment, stream_of(memory, confined));
-  if (result) return result;
-  confined->bytes = unipool_excess(confined->bytes, segment->size);
-  confined->unfinished = unipool_excess(confined->unfinished, segment->size);
+CUstream unipool_confined_stream(const unipool_memory *memory, const unipool_confined *confined) {
+  return confined ? memory->device->private_streams[confined - memory->confined]
+                  : memory->device->own_stream;
+}
+
+void unipool_confined_note_taken(unipool_confined *confined, size_t size) {
+  confined->bytes = unipool_excess(confined->bytes, size);
+  confined->unfinished = unipool_excess(confined->unfinished, size);
   confined->least = unipool_min(confined->least, confined->bytes);
-  return CUDA_SUCCESS;
 }
 
-void unipool_confined_undo(unipool_memory *memory, unipool_confined *confined,
-                           const unipool_segment *segment) {
-  unipool_memory_free(memory, segment, stream_of(memory, confined));
-}
-
-void unipool_confined_release(unipool_memory *memory, unipool_confined *confined) {
-  /* The stream runs no work, so this returns at once. */
-  if (unipool_cuda.stream_sync(stream_of(memory, confined))) return;
+void unipool_confined_release(unipool_memory *memory, unipool_confined *confined, uint64_t before) {
+  unipool_mapped_release(&memory->pages, (int)(confined - memory->confined), before);
+  /* The stream runs no work, so synchronizing it returns at once. */
+  if (confined->freed_at >= before ||
+      (memory->reuse_is_off && unipool_cuda.stream_sync(unipool_confined_stream(memory, confined))))
+    return;
   *confined = (unipool_confined){0};
-  if (!--memory->confining) unipool_memory_allow_reuse(memory, UNIPOOL_ANY_REUSE);
+  if (--memory->confining || !memory->reuse_is_off) return;
+  memory->reuse_is_off = false;
+  unipool_memory_allow_reuse(memory, UNIPOOL_ANY_REUSE);
 }
 
-uint64_t unipool_confined_bytes(const unipool_memory *memory, const unipool_confined *except) {
-  uint64_t bytes = 0;
+uint64_t unipool_confined_growth(const unipool_memory *memory, unipool_totals totals, size_t size,
+                                 const unipool_confined *own) {
+  uint64_t withheld = 0;
   for (int index = 0; index < UNIPOOL_PRIVATE_STREAMS; index++)
-    bytes += &memory->confined[index] == except ? 0 : memory->confined[index].unfinished;
-  return bytes;
+    withheld += &memory->confined[index] == own ? 0 : memory->confined[index].unfinished;
+  if (!unipool_memory_is_mapped(memory))
+    return unipool_excess(size, unipool_excess(totals.reserved - totals.used, withheld));
+  int stream = own ? (int)(own - memory->confined) : UNIPOOL_ANY_STREAM;
+  return unipool_excess(unipool_mapped_growth(&memory->pages, size, stream),
+                        unipool_memory_idle_in_pools(memory));
 }

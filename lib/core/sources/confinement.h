@@ -1,7 +1,8 @@
 /* Confinement frees memory to the driver while work may still use it. With the pool's reuse
  * policies off, what is freed on a private stream serves only that stream until it is synchronized.
  * So the driver splits and merges it for one stream cache alone. See "Release" in docs/design.md.
- * Every function needs a scope and the slow path's lock. */
+ * Mapped pages do the same on the host. Every function needs the slow path's lock, and a scope
+ * unless it only confines or takes mapped pages. */
 #ifndef UNIPOOL_CORE_SOURCES_CONFINEMENT_H_
 #define UNIPOOL_CORE_SOURCES_CONFINEMENT_H_
 
@@ -15,16 +16,16 @@ unipool_confined *unipool_confined_find(unipool_memory *memory,
 bool unipool_confine(unipool_memory *memory, const unipool_segment *segment, uint64_t freed_at,
                      const struct unipool_free_list *home, uint32_t epoch);
 
-/* As unipool_memory_allocate, but only the stream cache's own stream may use the segment. */
-CUresult unipool_confined_take(unipool_memory *memory, unipool_confined *confined,
-                               unipool_segment *segment);
-void unipool_confined_undo(unipool_memory *memory, unipool_confined *confined,
-                           const unipool_segment *segment);
+/* What is allocated on this stream may serve only that stream cache, or with NULL anyone. */
+CUstream unipool_confined_stream(const unipool_memory *memory, const unipool_confined *confined);
+void unipool_confined_note_taken(unipool_confined *confined, size_t size);
 
-/* Releases the stream's memory. A stamp greater than its `freed_at` must have passed. */
-void unipool_confined_release(unipool_memory *memory, unipool_confined *confined);
+/* Releases what was freed at stamps under `before`, which must have passed. The driver's pool can
+ * release only all of it or none. */
+void unipool_confined_release(unipool_memory *memory, unipool_confined *confined, uint64_t before);
 
-/* At least this much is confined to other stream caches. */
-uint64_t unipool_confined_bytes(const unipool_memory *memory, const unipool_confined *except);
+/* At least this much of a segment would have to come from the device. `own` may be NULL. */
+uint64_t unipool_confined_growth(const unipool_memory *memory, unipool_totals totals, size_t size,
+                                 const unipool_confined *own);
 
 #endif /* UNIPOOL_CORE_SOURCES_CONFINEMENT_H_ */

@@ -21,22 +21,40 @@ CUresult unipool_memory_set_threshold(const unipool_memory *memory, cuuint64_t t
   return result;
 }
 
-static unipool_totals totals_of(CUmemoryPool pool, uint64_t known) {
-  uint64_t used = unipool_pool_counter(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, known);
+unipool_totals unipool_pool_totals(CUmemoryPool pool, uint64_t otherwise) {
+  uint64_t used = unipool_pool_counter(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, otherwise);
   uint64_t reserved = unipool_pool_counter(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, used);
   return (unipool_totals){unipool_max(reserved, used), used};
 }
 
+static uint64_t outside_pages(const unipool_memory *memory) {
+  return unipool_excess(memory->in_segments, memory->pages.in_segments);
+}
+
 unipool_totals unipool_memory_totals(const unipool_memory *memory) {
-  unipool_totals own = totals_of(memory->pool, memory->in_segments);
-  unipool_totals default_pool = totals_of(memory->default_pool, 0);
+  unipool_totals own = unipool_pool_totals(memory->pool, outside_pages(memory));
+  unipool_totals default_pool = unipool_pool_totals(memory->default_pool, 0);
   uint64_t plain = memory->plain;
-  return (unipool_totals){own.reserved + default_pool.reserved + plain,
-                          own.used + default_pool.used + plain};
+  uint64_t in_pages = memory->pages.in_segments;
+  return (unipool_totals){
+      own.reserved + default_pool.reserved + plain + unipool_max(memory->pages.bytes, in_pages),
+      own.used + default_pool.used + plain + in_pages};
+}
+
+uint64_t unipool_memory_reserved(const unipool_memory *memory) {
+  return memory->pages.bytes + unipool_pool_counter(memory->pool,
+                                                    CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+                                                    outside_pages(memory));
+}
+
+uint64_t unipool_memory_idle_in_pools(const unipool_memory *memory) {
+  unipool_totals own = unipool_pool_totals(memory->pool, 0);
+  unipool_totals default_pool = unipool_pool_totals(memory->default_pool, 0);
+  return own.reserved - own.used + default_pool.reserved - default_pool.used;
 }
 
 void unipool_memory_note_peaks(unipool_memory *memory) {
-  if (!memory->plain &&
+  if (!memory->plain && !memory->pages.bytes &&
       !unipool_pool_counter(memory->default_pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0))
     return;
   unipool_totals totals = unipool_memory_totals(memory);
@@ -45,8 +63,9 @@ void unipool_memory_note_peaks(unipool_memory *memory) {
 }
 
 static uint64_t peak(const unipool_memory *memory, CUmemPool_attribute which, uint64_t joint) {
-  return unipool_max(unipool_pool_counter(memory->pool, which, memory->in_segments_peak),
-                     unipool_max(unipool_pool_counter(memory->default_pool, which, 0), joint));
+  uint64_t of_pools = unipool_max(unipool_pool_counter(memory->pool, which, 0),
+                                  unipool_pool_counter(memory->default_pool, which, 0));
+  return unipool_max(of_pools, unipool_max(memory->in_segments_peak, joint));
 }
 
 unipool_totals unipool_memory_peaks(const unipool_memory *memory) {
@@ -65,6 +84,7 @@ static CUresult reset_peaks_of(CUmemoryPool pool) {
 unipool_status unipool_memory_reset_peaks(unipool_memory *memory) {
   memory->in_segments_peak = memory->in_segments;
   memory->joint_reserved_peak = memory->joint_used_peak = 0;
+  unipool_memory_note_peaks(memory);
   CUresult result = reset_peaks_of(memory->pool);
   if (!result) result = reset_peaks_of(memory->default_pool);
   return unipool_driver_status(result, "resetting the pool's peaks");
@@ -99,9 +119,9 @@ void unipool_pool_discard(CUdeviceptr address, CUstream stream) {
 
 /* The policies are set each time, since another of the pool's users may have changed them. A query
  * shows that the memory is ready, and unlike a synchronization it releases nothing. */
-static CUresult take_from_pool(const unipool_memory *memory, CUdeviceptr *address, size_t size,
-                               CUstream stream) {
-  bool confining = memory->confining;
+CUresult unipool_memory_take_from_pool(const unipool_memory *memory, CUdeviceptr *address,
+                                       size_t size, CUstream stream) {
+  bool confining = memory->reuse_is_off;
   CUresult result =
       unipool_memory_allow_reuse(memory, confining ? UNIPOOL_NO_REUSE : UNIPOOL_FINISHED_REUSE);
   if (!result) result = unipool_cuda.pool_alloc(address, size, memory->pool, stream);
@@ -112,86 +132,54 @@ static CUresult take_from_pool(const unipool_memory *memory, CUdeviceptr *addres
   return result;
 }
 
-/* By itself the driver moves idle memory between pools only on a device that is full. */
-static void draw_on_default_pool(const unipool_memory *memory, size_t size) {
-  unipool_totals default_pool = totals_of(memory->default_pool, 0);
-  if (default_pool.reserved - default_pool.used < UNIPOOL_GRANULE) return;
-  unipool_totals own = totals_of(memory->pool, 0);
-  uint64_t growth =
-      unipool_round_up(unipool_excess(size, own.reserved - own.used), UNIPOOL_GRANULE);
-  if (growth)
-    unipool_cuda.pool_trim(memory->default_pool, unipool_excess(default_pool.reserved, growth));
-}
-
-static CUresult count_allocated(unipool_memory *memory, unipool_segment *segment,
-                                CUdeviceptr address) {
-  segment->address = address;
-  memory->in_segments += segment->size;
-  unipool_peak_raise(&memory->in_segments_peak, memory->in_segments);
-  unipool_memory_note_peaks(memory);
-  return CUDA_SUCCESS;
-}
-
-static CUresult allocate_from_pool(unipool_memory *memory, unipool_segment *segment,
-                                   CUstream stream) {
-  CUdeviceptr address = 0;
-  draw_on_default_pool(memory, segment->size);
-  CUresult result = take_from_pool(memory, &address, segment->size, stream);
-  return result ? result : count_allocated(memory, segment, address);
-}
-
-static CUresult free_to_pool(unipool_memory *memory, const unipool_segment *segment,
-                             CUstream stream) {
-  CUresult result = unipool_cuda.pool_free(segment->address, stream);
-  if (!result) memory->in_segments -= segment->size;
-  return result;
-}
-
-static CUresult allocate_plain(unipool_memory *memory, unipool_segment *segment, CUstream stream) {
-  (void)stream;
-  CUdeviceptr address = 0;
-  CUresult result = memory->managed
-                        ? unipool_cuda.managed_alloc(&address, segment->size, CU_MEM_ATTACH_GLOBAL)
-                        : unipool_cuda.plain_alloc(&address, segment->size);
-  return result ? result : count_allocated(memory, segment, address);
-}
-
-static CUresult free_plain(unipool_memory *memory, const unipool_segment *segment,
-                           CUstream stream) {
-  (void)stream;
-  CUresult result = unipool_cuda.plain_free(segment->address);
-  if (!result) memory->in_segments -= segment->size;
-  return result;
-}
-
-const unipool_source unipool_pool_source = {allocate_from_pool, free_to_pool};
-const unipool_source unipool_plain_source = {allocate_plain, free_plain, .free_waits = true};
-const unipool_source unipool_counted_source = {0};
-
 CUresult unipool_memory_sync_own_stream(const unipool_memory *memory) {
   return unipool_cuda.stream_sync(memory->device->own_stream);
 }
 
-unipool_status unipool_memory_trim(const unipool_memory *memory, uint64_t keep) {
-  if (!memory->pool) return UNIPOOL_OK;
-  unipool_memory_sync_own_stream(memory);
-  CUresult result = unipool_cuda.pool_trim(memory->pool, keep);
+unipool_status unipool_memory_trim(unipool_memory *memory, uint64_t keep) {
+  CUresult result = CUDA_SUCCESS;
+  if (memory->pool) {
+    unipool_memory_sync_own_stream(memory);
+    result = unipool_cuda.pool_trim(memory->pool, unipool_excess(keep, memory->pages.bytes));
+  }
   if (!result && memory->default_pool) result = unipool_cuda.pool_trim(memory->default_pool, 0);
+  if (!result && unipool_memory_is_mapped(memory)) {
+    uint64_t in_pool = unipool_memory_reserved(memory) - memory->pages.bytes;
+    result = unipool_pages_trim(&memory->pages, unipool_excess(keep, in_pool));
+  }
   return unipool_driver_status(result, "trimming the pool");
 }
 
+CUresult unipool_memory_open_to_peer(unipool_memory *memory, int peer) {
+  CUmemAccessDesc access = {{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = peer},
+                            CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  CUresult result = unipool_pages_open_to(&memory->pages, peer);
+  if (result || !memory->pool || memory->managed) return result;
+  return unipool_cuda.pool_set_access(memory->pool, &access, 1);
+}
+
 void unipool_memory_trim_default_pool(const unipool_memory *memory) {
-  unipool_totals default_pool = totals_of(memory->default_pool, 0);
+  unipool_totals default_pool = unipool_pool_totals(memory->default_pool, 0);
   size_t idle = (default_pool.reserved - default_pool.used) / UNIPOOL_GRANULE * UNIPOOL_GRANULE;
   unipool_memory other = {.device = memory->device, .pool = memory->default_pool};
-  if (idle && !unipool_memory_reserve(&other, idle))
+  if (idle && !unipool_memory_reserve_in_pool(&other, idle))
     unipool_cuda.pool_trim(memory->default_pool, 0);
 }
 
-CUresult unipool_memory_reserve(const unipool_memory *memory, uint64_t bytes) {
+CUresult unipool_memory_reserve_in_pool(const unipool_memory *memory, uint64_t bytes) {
   CUdeviceptr address = 0;
-  CUresult result = take_from_pool(memory, &address, bytes, memory->device->own_stream);
+  CUresult result =
+      unipool_memory_take_from_pool(memory, &address, bytes, memory->device->own_stream);
   if (!result) unipool_pool_discard(address, memory->device->own_stream);
   unipool_memory_sync_own_stream(memory);
+  return result;
+}
+
+CUresult unipool_memory_reserve(unipool_memory *memory, uint64_t bytes) {
+  if (!unipool_memory_is_mapped(memory)) return unipool_memory_reserve_in_pool(memory, bytes);
+  CUresult result = CUDA_SUCCESS;
+  while (!result && memory->pages.bytes < memory->pages.in_segments + bytes)
+    result = unipool_pages_add(&memory->pages);
+  if (!result) unipool_memory_note_peaks(memory);
   return result;
 }

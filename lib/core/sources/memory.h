@@ -1,9 +1,10 @@
-/* A pool's memory as the driver sees it: its source, its cudaMemPool_t and their totals. Every
+/* A pool's memory as the driver sees it: its source, its cudaMemPool_t, its mapped pages and
+ * their totals. Every
  * function needs a scope in the device's context. */
 #ifndef UNIPOOL_CORE_SOURCES_MEMORY_H_
 #define UNIPOOL_CORE_SOURCES_MEMORY_H_
 
-#include "lib/core/sources/source.h"
+#include "lib/core/sources/mapped.h"
 
 /* What one private stream holds: confinement.c. */
 typedef struct unipool_confined {
@@ -18,16 +19,18 @@ typedef struct unipool_confined {
 
 typedef struct unipool_memory {
   const unipool_device *device;
-  const unipool_source *source;
+  _Atomic(const unipool_source *) source; /* of new segments */
+  _Atomic(const char *) why;              /* that one was chosen */
   bool managed;
   bool exportable;
   bool confines;    /* the test of confinement passed */
   bool on_the_host; /* then the RAM is what "device" means below */
   uint64_t total;
   CUmemoryPool pool;
-  /* NULL unless `auto` chose another pool. Libraries may still use this one, so it is counted and
-   * trimmed with ours, and shrinks as ours grows. */
+  /* Set where libraries may use it although we do not. It is counted and trimmed with our memory,
+   * and shrinks as that grows. */
   CUmemoryPool default_pool;
+  unipool_pages pages;
   _Atomic uint64_t in_segments; /* bytes */
   _Atomic uint64_t in_segments_peak;
   _Atomic uint64_t spilled;
@@ -35,6 +38,7 @@ typedef struct unipool_memory {
   _Atomic uint64_t joint_reserved_peak;
   _Atomic uint64_t joint_used_peak;
   atomic_int confining; /* how many private streams are in use */
+  bool reuse_is_off;    /* since some of them hold memory of `pool` */
   unipool_confined confined[UNIPOOL_PRIVATE_STREAMS];
 } unipool_memory;
 
@@ -43,17 +47,31 @@ typedef struct unipool_totals {
   uint64_t used;
 } unipool_totals;
 
+static inline bool unipool_memory_is_mapped(const unipool_memory *memory) {
+  return UNIPOOL_PEEK(memory->source) == &unipool_mapped_source;
+}
+
+/* Whether freed segments go to something that places others there: the driver's pool, or pages. */
+static inline bool unipool_memory_is_pooled(const unipool_memory *memory) {
+  return !UNIPOOL_PEEK(memory->source)->free_waits;
+}
+
 /* Frees pool memory that has no record, so that only a retry can avoid a leak. */
 void unipool_pool_discard(CUdeviceptr address, CUstream stream);
 
 /* `otherwise` where there is no pool, or the driver does not say. */
 uint64_t unipool_pool_counter(CUmemoryPool pool, CUmemPool_attribute which, uint64_t otherwise);
+unipool_totals unipool_pool_totals(CUmemoryPool pool, uint64_t otherwise);
 
 /* The default pool gets it too, or its users would be slow. */
 CUresult unipool_memory_set_threshold(const unipool_memory *memory, cuuint64_t threshold);
 
 /* The driver's figures, or our own where it has none. */
 unipool_totals unipool_memory_totals(const unipool_memory *memory);
+/* A quicker `reserved`, of our own pool and pages alone. */
+uint64_t unipool_memory_reserved(const unipool_memory *memory);
+/* What the driver's pools hold and nobody uses, released or not. */
+uint64_t unipool_memory_idle_in_pools(const unipool_memory *memory);
 /* The part of `used` that was taken from the driver's pool without us. */
 static inline uint64_t unipool_memory_outside(const unipool_memory *memory, unipool_totals totals) {
   return unipool_excess(totals.used, memory->in_segments + memory->plain);
@@ -76,6 +94,10 @@ typedef enum unipool_reuse {
 } unipool_reuse;
 CUresult unipool_memory_allow_reuse(const unipool_memory *memory, unipool_reuse reuse);
 
+/* Allocates from the driver's pool, with no record. */
+CUresult unipool_memory_take_from_pool(const unipool_memory *memory, CUdeviceptr *address,
+                                       size_t size, CUstream stream);
+
 static inline CUresult unipool_memory_allocate(unipool_memory *memory, unipool_segment *segment,
                                                CUstream stream) {
   return segment->source->allocate(memory, segment, stream);
@@ -89,13 +111,18 @@ static inline CUresult unipool_memory_free(unipool_memory *memory, const unipool
 /* Releases what was freed on `own_stream`. Until then nobody else can have it. */
 CUresult unipool_memory_sync_own_stream(const unipool_memory *memory);
 
-unipool_status unipool_memory_trim(const unipool_memory *memory, uint64_t keep);
+/* These two need the slow path's lock. */
+unipool_status unipool_memory_trim(unipool_memory *memory, uint64_t keep);
+CUresult unipool_memory_open_to_peer(unipool_memory *memory, int peer);
 
 /* The driver trims what another user of the default pool has freed only once that user has
  * synchronized, or once the memory has passed through our stream. Call it right after a wait. */
 void unipool_memory_trim_default_pool(const unipool_memory *memory);
 
-/* Has the pool reserve `bytes` more than are in use, and leaves them idle there. */
-CUresult unipool_memory_reserve(const unipool_memory *memory, uint64_t bytes);
+/* Has the driver's pool reserve `bytes` more than are in use, and leaves them idle there. */
+CUresult unipool_memory_reserve_in_pool(const unipool_memory *memory, uint64_t bytes);
+
+/* The same for the source of new segments. Needs the slow path's lock. */
+CUresult unipool_memory_reserve(unipool_memory *memory, uint64_t bytes);
 
 #endif /* UNIPOOL_CORE_SOURCES_MEMORY_H_ */

@@ -41,12 +41,15 @@ typedef struct unipool_source {
   CUresult (*allocate)(struct unipool_memory *memory, unipool_segment *segment, CUstream stream);
   /* On failure the caller still has the segment. */
   CUresult (*free)(struct unipool_memory *memory, const unipool_segment *segment, CUstream stream);
+  /* If set, it allocates with no scope and no driver call, or returns false. */
+  bool (*place)(struct unipool_memory *memory, unipool_segment *segment, CUstream stream);
   bool free_waits; /* for the device */
   bool spills;     /* host memory that serves in place of a device's */
 } unipool_source;
 
-extern const unipool_source unipool_pool_source;  /* the cudaMemPool_t */
-extern const unipool_source unipool_plain_source; /* cuMemAlloc or cuMemAllocManaged */
+extern const unipool_source unipool_pool_source;   /* the cudaMemPool_t */
+extern const unipool_source unipool_mapped_source; /* cuMemCreate and cuMemMap */
+extern const unipool_source unipool_plain_source;  /* cuMemAlloc or cuMemAllocManaged */
 /* It has no functions: the user of such memory allocates and frees it, and we only count it. */
 extern const unipool_source unipool_counted_source;
 

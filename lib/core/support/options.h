@@ -7,19 +7,19 @@
 #include <unipool/unipool.h>
 
 /* X(ID, name, kind, default, choices). */
-#define UNIPOOL_OPTIONS(X)                                                       \
-  X(LIMIT, "limit", SIZE, "off", "")                                             \
-  X(RELEASE_THRESHOLD, "release_threshold", SIZE, "auto", "")                    \
-  X(RESERVE, "reserve", SIZE, "off", "")                                         \
-  X(CACHE, "cache", SIZE, "auto", "")                                            \
-  X(SPILL, "spill", SIZE, "off", "")                                             \
-  X(IDLE_RELEASE, "idle_release", DURATION, "off", "")                           \
-  X(WAIT, "wait", DURATION, "auto", "")                                          \
-  X(POOL, "pool", CHOICE, "auto", "default, private, exportable, managed, auto") \
-  X(HOST_LIMIT, "host_limit", SIZE, "off", "")                                   \
-  X(POISON, "poison", FLAG, "off", "")                                           \
-  X(SITES, "sites", FLAG, "off", "")                                             \
-  X(NEIGHBOURS, "neighbours", FLAG, "auto", "on, off, auto")                     \
+#define UNIPOOL_OPTIONS(X)                                                                      \
+  X(LIMIT, "limit", SIZE, "off", "")                                                            \
+  X(RELEASE_THRESHOLD, "release_threshold", SIZE, "auto", "")                                   \
+  X(RESERVE, "reserve", SIZE, "off", "")                                                        \
+  X(CACHE, "cache", SIZE, "auto", "")                                                           \
+  X(SPILL, "spill", SIZE, "off", "")                                                            \
+  X(IDLE_RELEASE, "idle_release", DURATION, "off", "")                                          \
+  X(WAIT, "wait", DURATION, "auto", "")                                                         \
+  X(POOL, "pool", CHOICE, "auto", "default, private, exportable, managed, auto, mapped, plain") \
+  X(HOST_LIMIT, "host_limit", SIZE, "off", "")                                                  \
+  X(POISON, "poison", FLAG, "off", "")                                                          \
+  X(SITES, "sites", FLAG, "off", "")                                                            \
+  X(NEIGHBOURS, "neighbours", FLAG, "auto", "on, off, auto")                                    \
   X(TRACE, "trace", TEXT, "", "")
 
 typedef enum unipool_option {
@@ -49,7 +49,9 @@ typedef enum unipool_pool_choice {
   UNIPOOL_POOL_PRIVATE,
   UNIPOOL_POOL_EXPORTABLE,
   UNIPOOL_POOL_MANAGED,
-  UNIPOOL_POOL_AUTO
+  UNIPOOL_POOL_AUTO,
+  UNIPOOL_POOL_MAPPED,
+  UNIPOOL_POOL_PLAIN
 } unipool_pool_choice;
 
 #define UNIPOOL_AUTO UINT64_MAX

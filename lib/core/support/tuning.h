@@ -38,6 +38,16 @@
  * scattered blocks can use them up while the device is nearly empty. */
 #define UNIPOOL_DEVICES_OF_ADDRESSES 8
 
+/* Mapped pages */
+
+/* Mapping takes the same time at any size, but a lone block keeps a whole page. */
+#define UNIPOOL_PAGE (16 * UNIPOOL_MIB)
+/* A larger block gets a segment of its own. Rounding to a 64th of a page adds under an eighth. */
+#define UNIPOOL_LARGEST_SHARING_MAPPED (2 * UNIPOOL_MIB)
+/* Old views are unmapped once the average page is in this many. A loop that needs more never
+ * settles, and each one lengthens the search. */
+#define UNIPOOL_VIEWS_PER_PAGE 16
+
 /* Markers and events */
 
 /* How long a poll waits for a marker, in case the device is idle. */

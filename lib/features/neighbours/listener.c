@@ -56,7 +56,7 @@ static void fill_report(unipool_pool_state *pool, unipool_report *report) {
   report->idle = totals.reserved - unipool_excess(totals.used, cached);
   report->reserve = reserve_of(pool);
   report->limit = pool->settings.limit;
-  report->refuses = pool->memory.pool && !unipool_consents_to_give();
+  report->refuses = unipool_memory_is_pooled(&pool->memory) && !unipool_consents_to_give();
   snprintf(report->program, UNIPOOL_NAME_SIZE, "%s", program_invocation_short_name);
   for (int owner = 0, count = unipool_owner_count(); owner < count; owner++) {
     snprintf(report->owners[owner].name, UNIPOOL_NAME_SIZE, "%s", unipool_owner_name(owner));
@@ -71,7 +71,7 @@ static void fill_report(unipool_pool_state *pool, unipool_report *report) {
 static bool trim_finished(unipool_pool_state *pool) {
   unipool_release_finished(pool);
   unipool_trim_to(pool, reserve_of(pool));
-  return !pool->memory.pool ||
+  return !unipool_memory_is_pooled(&pool->memory) ||
          !(pool->heap.releasable || pool->memory.confining || pool->order.pending.bytes);
 }
 

@@ -52,7 +52,12 @@ class PoolStats(ctypes.Structure):
         "rounding cached pending outside spilled limit release_threshold cache_limit "
         "hits misses retries failures spills available"
     )
-    _fields_ = (("struct_size", c_size_t), *((name, c_uint64) for name in NAMES.split()))
+    _fields_ = (
+        ("struct_size", c_size_t),
+        *((name, c_uint64) for name in NAMES.split()),
+        ("source", c_char_p),
+        ("source_reason", c_char_p),
+    )
 
 
 class OwnerStats(ctypes.Structure):

@@ -43,6 +43,9 @@ class Stats:
     spills: int
     available: int = 0
     """The bytes of the largest request that could be served now."""
+    source: str = ""
+    """Where new memory comes from: "pool", "mapped", "plain", "managed" or "pinned"."""
+    source_reason: str = ""
     spilled_by: dict[str, int] = field(default_factory=dict)
     """Each framework's bytes that spilled to the host, where they stay until they are freed."""
     host: Stats | None = None
@@ -70,6 +73,7 @@ class Stats:
             rows += [("RAM total", self.device_total, None)]
         else:
             title = f"GPU {self.device}"
+            title += "" if self.source == "pool" else f" ({self.source})"
             rows += [
                 ("device free", self.device_free, None),
                 ("device total", self.device_total, None),
@@ -116,6 +120,8 @@ def read(device: int) -> Stats:
         device=device,
         frameworks={name: now for name, (now, _) in usage.items()} | {"other": other},
         framework_peaks={name: peak for name, (_, peak) in usage.items()},
+        source=pool.source.decode(),
+        source_reason=pool.source_reason.decode(),
         spilled_by=spilled_by,
         host=read(_core.HOST) if has_host else None,
         **{name: getattr(pool, name) for name in pool.NAMES.split()},

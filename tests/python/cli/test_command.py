@@ -76,6 +76,10 @@ def test_doctor_reports_a_healthy_machine_and_leaves_the_trace_alone(tmp_path):
     assert trace.read_text() == "Thread,Time,"
 
 
+def test_doctor_says_which_source_is_in_use_and_why():
+    assert "source      mapped, since WORLD_SIZE is above 1" in output(doctor(WORLD_SIZE="4"))
+
+
 @pytest.mark.parametrize(
     ("variables", "cause"),
     [

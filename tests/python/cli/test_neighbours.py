@@ -118,10 +118,8 @@ def test_a_newcomer_gets_room_for_its_context_and_its_libraries(start):
     assert first(free) >= MOST
 
 
-def test_on_a_device_without_pools_only_a_process_itself_releases_its_memory(start):
-    first, second = (start(FAKE_CUDA_POOLS="0") for _ in range(2))
-    for process in (first, second):
-        process("os.dup2(os.open(os.devnull, os.O_WRONLY), 2)")  # it warns that it has none
+def test_on_plain_memory_only_a_process_itself_releases_its_memory(start):
+    first, second = (start(UNIPOOL_POOL="plain") for _ in range(2))
     assert first.use(1000 * MiB) == "fits"
     assert "out of memory" in second.use()
     assert first.reserved() == 1000 * MiB

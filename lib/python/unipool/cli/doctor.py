@@ -43,9 +43,24 @@ def _check_libraries(found: list[Finding]) -> list[Finding]:
     return [each | runtime if each["name"] == routing.RUNTIME else each for each in libraries]
 
 
+def probe_source() -> Finding:
+    install()
+    pool = _core.pool_stats(0)
+    return {"ok": True, "name": pool.source.decode(), "reason": pool.source_reason.decode()}
+
+
+def _check_source() -> Finding:
+    try:
+        found: Finding = child.call(probe_source, timeout=300)
+    except _core.Error as error:
+        return _problem(str(error), "correct or unset UNIPOOL_POOL, and check that GPU 0 has room")
+    return found
+
+
 def _is_in_pool(name: str, address: int, device: int) -> bool:
-    if _core.describe_driver()[0] < 11030:
-        return _core.pool_stats(device).allocated > 0 or name in frameworks.unrouted_usage(device)
+    pool = _core.pool_stats(device)
+    if _core.describe_driver()[0] < 11030 or pool.source != b"pool":
+        return pool.allocated > 0 or name in frameworks.unrouted_usage(device)
     return _core.pool_of(address) == _core.pool_handle(device)
 
 
@@ -118,6 +133,7 @@ def examine() -> Finding:
         remedy = "install an NVIDIA driver for CUDA 11.2 or later, and check CUDA_VISIBLE_DEVICES"
         report["driver"] = _problem(str(error), remedy)
     if report["driver"]["ok"] and report["options"]["ok"]:
+        report["source"] = _check_source()
         # thinc allocates nothing of its own.
         skipped = _options.excluded() | {"thinc"}
         names = [
@@ -127,6 +143,7 @@ def examine() -> Finding:
             report["frameworks"] = list(workers.map(_check_framework, names))
         report["libraries"] = _check_libraries(report["frameworks"])
     parts = [report["driver"], report["options"], *report["devices"], *report["frameworks"]]
+    parts += [report["source"]] if "source" in report else []
     return {"ok": all(part["ok"] for part in parts), **report}
 
 
@@ -154,6 +171,8 @@ def main(as_json: bool) -> int:
                 gpu,
                 f"{gpu['name']}, {format_bytes(gpu['total'])}, with pools",
             )
+        if source := report.get("source"):
+            _show("source", source, f"{source.get('name')}, since {source.get('reason')}")
         values = report["options"].get("values", {})
         _show("options", report["options"], " ".join(f"{k}={v}" for k, v in values.items() if v))
         for framework in report["frameworks"]:

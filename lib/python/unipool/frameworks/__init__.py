@@ -26,6 +26,9 @@ _RMM_ACCELERATORS = {
     "cuml.accel": _CUML,
 }
 
+# Their workers are ranks of a distributed job, but need not say so in the environment.
+_ENGINES = {"vllm": b"the program uses vLLM", "sglang": b"the program uses SGLang"}
+
 _attached: list[str] = []
 
 
@@ -55,6 +58,9 @@ def attach_all() -> None:
     if routing.is_on():  # otherwise JAX and TensorFlow can share only the default pool
         _core.library.unipool_adapter_expect_exports()
     routing.route_libraries(_options.get("route"), _options.excluded())
+    for name, why in _ENGINES.items():
+        note = functools.partial(_core.library.unipool_adapter_note_distributed, why)
+        _imports.when_imported(name, note)
     for name, module in MODULES.items():
         _imports.when_imported(module, functools.partial(_attach, name))
     for name in _RMM_ACCELERATORS:

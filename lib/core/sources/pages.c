@@ -1,0 +1,153 @@
+#include "lib/core/sources/pages.h"
+
+#include <stdlib.h>
+
+static bool has(CUdevice_attribute feature, int ordinal) {
+  int value = 0;
+  return !unipool_cuda.device_attribute(&value, feature, ordinal) && value;
+}
+
+CUresult unipool_pages_init(unipool_pages *pages, int ordinal, bool has_many_addresses) {
+  if (!has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED, ordinal))
+    return CUDA_ERROR_NOT_SUPPORTED;
+  CUmemAllocationProp *properties = &pages->properties;
+  properties->type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties->location = (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = ordinal};
+  properties->allocFlags.gpuDirectRDMACapable =
+      has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, ordinal);
+  if (has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, ordinal))
+    properties->requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  pages->slots_per_page = has_many_addresses ? UNIPOOL_VIEWS_PER_PAGE : 1;
+  size_t granularity = 0;
+  CUresult result =
+      unipool_cuda.page_granularity(&granularity, properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+  return result || UNIPOOL_PAGE % granularity == 0 ? result : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult unipool_pages_add(unipool_pages *pages) {
+  unipool_page *page = calloc(1, sizeof *page);
+  if (!page) return CUDA_ERROR_OUT_OF_MEMORY;
+  CUresult result = unipool_cuda.page_create(&page->handle, UNIPOOL_PAGE, &pages->properties, 0);
+  if (result) {
+    free(page);
+    return result;
+  }
+  page->released = UINT64_MAX;
+  page->next = pages->all;
+  pages->all = page;
+  pages->bytes += UNIPOOL_PAGE;
+  return CUDA_SUCCESS;
+}
+
+static CUdeviceptr address_of(const unipool_view *view, size_t slot) {
+  return view->address + slot * UNIPOOL_PAGE;
+}
+
+static CUresult allow(CUdeviceptr address, size_t size, uint64_t devices) {
+  CUresult result = CUDA_SUCCESS;
+  for (; devices && !result; devices &= devices - 1) {
+    CUmemAccessDesc access = {{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = __builtin_ctzll(devices)},
+                              CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    result = unipool_cuda.set_access(address, size, &access, 1);
+  }
+  return result;
+}
+
+/* Unmaps the view's pages that are leaving, or all of them, and deletes it once it has none. What a
+ * failed call leaves behind is still recorded, for the next trim. */
+static CUresult unmap(unipool_pages *pages, unipool_view **link, bool all) {
+  unipool_view *view = *link;
+  bool remains = false;
+  for (size_t slot = 0; slot < view->length; slot++) {
+    const unipool_page *page = view->slots[slot];
+    remains |= page && !all && !page->leaving;
+    if (!page || !(all || page->leaving)) continue;
+    CUresult result = unipool_cuda.unmap(address_of(view, slot), UNIPOOL_PAGE);
+    if (result) return result;
+    view->slots[slot] = NULL;
+  }
+  if (remains) return CUDA_SUCCESS;
+  CUresult result = unipool_cuda.address_free(view->address, view->length * UNIPOOL_PAGE);
+  if (result) return result;
+  *link = view->next;
+  pages->slots -= view->length;
+  free(view);
+  return CUDA_SUCCESS;
+}
+
+CUresult unipool_pages_map(unipool_pages *pages, unipool_page *const *chosen, size_t count,
+                           unipool_view **made) {
+  unipool_view *view = calloc(1, sizeof *view + count * sizeof(unipool_page *));
+  if (!view) return CUDA_ERROR_OUT_OF_MEMORY;
+  CUresult result = unipool_cuda.address_reserve(&view->address, count * UNIPOOL_PAGE, 0, 0, 0);
+  if (result) {
+    free(view);
+    return result;
+  }
+  view->length = count;
+  pages->slots += count;
+  unipool_view **link = &pages->views;
+  while (*link) link = &(*link)->next;
+  *link = view;
+  for (size_t slot = 0; slot < count; slot++) {
+    result = unipool_cuda.map(address_of(view, slot), UNIPOOL_PAGE, 0, chosen[slot]->handle, 0);
+    if (result) break;
+    view->slots[slot] = chosen[slot];
+  }
+  uint64_t devices = pages->peers | unipool_device_bit(pages->properties.location.id);
+  if (!result) result = allow(view->address, count * UNIPOOL_PAGE, devices);
+  view->accessible = !result;
+  *made = result ? NULL : view;
+  if (result) unmap(pages, link, true);
+  return result;
+}
+
+void unipool_pages_retire_views(unipool_pages *pages, uint64_t passed) {
+  pages->passed = unipool_max(pages->passed, passed);
+  while (pages->slots > pages->bytes / UNIPOOL_PAGE * pages->slots_per_page) {
+    unipool_view **oldest = NULL;
+    for (unipool_view **link = &pages->views; *link; link = &(*link)->next) {
+      if (!(*link)->taken && (*link)->freed_at < (oldest ? (*oldest)->freed_at : pages->passed))
+        oldest = link;
+    }
+    if (!oldest || unmap(pages, oldest, true)) return;
+  }
+}
+
+CUresult unipool_pages_trim(unipool_pages *pages, uint64_t keep) {
+  uint64_t staying = pages->bytes;
+  for (unipool_page *page = pages->all; page; page = page->next) {
+    page->leaving = page->released == UINT64_MAX && staying - UNIPOOL_PAGE >= keep;
+    if (page->leaving) staying -= UNIPOOL_PAGE;
+  }
+  CUresult result = CUDA_SUCCESS;
+  for (unipool_view **link = &pages->views; *link && !result;) {
+    unipool_view *next = (*link)->next;
+    result = unmap(pages, link, !(*link)->accessible);
+    if (*link != next) link = &(*link)->next;
+  }
+  for (unipool_page **link = &pages->all; *link && !result;) {
+    unipool_page *page = *link;
+    if (!page->leaving) {
+      link = &page->next;
+    } else if (!(result = unipool_cuda.page_release(page->handle))) {
+      *link = page->next;
+      pages->bytes -= UNIPOOL_PAGE;
+      free(page);
+    }
+  }
+  unipool_pages_retire_views(pages, 0);
+  return result;
+}
+
+CUresult unipool_pages_open_to(unipool_pages *pages, int peer) {
+  uint64_t added = unipool_device_bit(peer) & ~pages->peers;
+  CUresult result = CUDA_SUCCESS;
+  for (const unipool_view *view = pages->views; view && added; view = view->next) {
+    for (size_t slot = 0; slot < view->length && !result; slot++) {
+      if (view->slots[slot]) result = allow(address_of(view, slot), UNIPOOL_PAGE, added);
+    }
+  }
+  if (!result) pages->peers |= added;
+  return result;
+}
