@@ -1,5 +1,5 @@
 // Runs each test in a process of its own, because the library and the driver start only once.
-// --gtest_filter takes one shell pattern.
+// --gtest_filter takes one extended shell pattern.
 #include <fnmatch.h>
 #include <gtest/gtest.h>
 #include <sys/wait.h>
@@ -36,7 +36,7 @@ int main(int argc, char **argv) {
     const testing::TestSuite &suite = *all.GetTestSuite(s);
     for (int t = 0; t < suite.total_test_count(); t++) {
       std::string name = std::string(suite.name()) + "." + suite.GetTestInfo(t)->name();
-      if (fnmatch(testing::GTEST_FLAG(filter).c_str(), name.c_str(), 0)) continue;
+      if (fnmatch(testing::GTEST_FLAG(filter).c_str(), name.c_str(), FNM_EXTMATCH)) continue;
       (passes_alone(name) ? passed : failed)++;
     }
   }

@@ -44,7 +44,7 @@ def torch(shared):
 @pytest.fixture
 def cupy(shared):
     cupy = pytest.importorskip("cupy")
-    assert (_core.pool_of(cupy.empty(1).data.ptr) != 0) == shared
+    assert isinstance(cupy.empty(1).data.mem, cupy.cuda.memory.PooledMemory) != shared
     return cupy
 
 
