@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <map>
 #include <random>
 
 #include "tests/core/support.h"
@@ -36,18 +37,29 @@ TEST_F(Pinned, TheCpuAndTheDeviceSeeTheSameBytes) {
   MUST(cuStreamSynchronize(a));
   EXPECT_EQ(*static_cast<unsigned *>(ptr), 9U);
   EXPECT_EQ(stats(UNIPOOL_HOST).allocated, 1000U);
+  EXPECT_EQ(stats(UNIPOOL_HOST).reserved, 2 * kMiB);
   EXPECT_EQ(stats().allocated, 1000U);
   give(ptr, a);
   MUST(cuStreamSynchronize(a));
   expect_nothing_held(UNIPOOL_HOST);
 }
 
-TEST_F(Pinned, SizesAreNotRoundedToPowersOfTwo) {
-  for (auto reuse :
-       {UNIPOOL_REUSE_AFTER_STREAMS, UNIPOOL_REUSE_IN_SIZE_CLASS, UNIPOOL_REUSE_AFTER_MARKER}) {
-    for (size_t size : {256 * kMiB + 1, 200 * kMiB}) give(pinned(size, reuse));
-  }
-  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (256 + 32) * kMiB);
+TEST_F(Pinned, ItServesAsADevicesMemory) {
+  pinned(kKiB);
+  unsigned *ptr = pinned(kKiB);
+  unsigned seven = 7;
+  upload(ptr, &seven, a);
+  void *on_device = alloc(kKiB, a);
+  copy(on_device, ptr, a);
+  EXPECT_EQ(get(on_device, a) + get(ptr, a), 14U);
+}
+
+TEST_F(Pinned, UnderALimitSizesAreExactAndSegmentsAreSplit) {
+  MUST(wrap_set_option("host_limit", "1GiB"));
+  give(pinned(257 * kMiB));
+  pinned(200 * kMiB);
+  pinned(57 * kMiB);
+  EXPECT_EQ(stats(UNIPOOL_HOST).reserved_peak, 257 * kMiB);
 }
 
 TEST_F(Pinned, ABlockWaitsUntilItsCopyHasFinished) {
@@ -99,14 +111,10 @@ TEST_F(Pinned, AFinishedBlockIsUsedAgainWhileTheDeviceIsBusy) {
 TEST_F(Pinned, ABlockWithUnknownUsesStaysInItsSizeClassUntilAMarkerPasses) {
   MUST(wrap_set_option("wait", "10ms"));
   void *in_class = pinned(64 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS);
-  void *released = pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_MARKER);
   Gate gate(a);
   give(in_class);
-  give(released);
-  for (void *other : {pinned(64 * kMiB), pinned(30 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS),
-                      pinned(64 * kMiB, UNIPOOL_REUSE_AFTER_MARKER)}) {
-    EXPECT_FALSE(overlap(other, in_class, 30 * kMiB) || overlap(other, released, 30 * kMiB));
-  }
+  for (void *other : {pinned(64 * kMiB), pinned(30 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS)})
+    EXPECT_FALSE(overlap(other, in_class, 30 * kMiB));
   EXPECT_EQ(pinned(63 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS), in_class);
 }
 
@@ -118,31 +126,33 @@ TEST_F(Pinned, RisingSizesInTwoClassesDoNotPileUpWhileTheDeviceIsBusy) {
     give(first);
   }
   EXPECT_TRUE(gate.holds());
-  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, 2 * kMiB * (128 + 32));
+  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (128 + 32) * kMiB);
 }
 
 TEST_F(Pinned, RisingMediumSizesDoNotPileUp) {
   for (size_t size = kMiB + 4 * kKiB; size <= 2 * kMiB; size += 4 * kKiB) {
     for (size_t times : {1, 2, 4}) give(pinned(times * size, UNIPOOL_REUSE_IN_SIZE_CLASS));
   }
-  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, 64 * kMiB);
+  EXPECT_EQ(stats(UNIPOOL_HOST).reserved_peak, (2 + 4 + 8) * kMiB);
 }
 
-TEST_F(Pinned, RisingSizesInOneClassAreNotRoundedWhileTheDeviceIsIdle) {
-  for (size_t size = 129 * kMiB; size < 160 * kMiB; size += 3 * kMiB)
-    give(pinned(size, UNIPOOL_REUSE_IN_SIZE_CLASS));
-  EXPECT_LT(stats(UNIPOOL_HOST).reserved_peak, 256 * kMiB);
+TEST_F(Pinned, ASmallerBlockStrandsNoIdleSegment) {
+  give(pinned(256 * kMiB));
+  for (size_t size : {kKiB, 2 * kMiB, 11 * kMiB, 64 * kMiB}) pinned(size);
+  uint64_t held = stats(UNIPOOL_HOST).reserved;
+  pinned(256 * kMiB);
+  EXPECT_EQ(stats(UNIPOOL_HOST).reserved, held);
 }
 
-TEST_F(Pinned, RisingSizesDoNotPileUpBesideAnotherFrameworksSegments) {
-  Gate gate(a);
-  for (size_t size = 65 * kMiB; size <= 128 * kMiB; size += 3 * kMiB) {
-    give(pinned(512 * kMiB));
-    give(pinned(64 * kMiB));
-    give(pinned(size, UNIPOOL_REUSE_IN_SIZE_CLASS));
-  }
-  EXPECT_TRUE(gate.holds());
-  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (512 + 64 + 2 * 128) * kMiB);
+TEST_F(Pinned, FrameworksTakeEachOthersSegments) {
+  give(pinned(100 * kMiB));
+  give(pinned(70 * kMiB, UNIPOOL_REUSE_IN_SIZE_CLASS));
+  void *taken = nullptr;
+  EXPECT_TRUE(eventually([&] {
+    if (!taken) taken = unipool_adapter_host_try_alloc(90 * kMiB, 0, UNIPOOL_REUSE_AFTER_STREAMS);
+    return taken != nullptr;
+  }));
+  EXPECT_EQ(stats(UNIPOOL_HOST).reserved_peak, 128 * kMiB);
 }
 
 TEST_F(Pinned, AGraphKeepsTheBlockThatItCopiesFrom) {
@@ -175,15 +185,33 @@ TEST_F(Pinned, LargeBlocksStartOnAPage) {
   }
 }
 
-TEST_F(Pinned, RaggedBatchesHoldLittleMoreThanIsLive) {
+// Each native allocator keeps, for every power of two, the most blocks that it has had live.
+TEST_F(Pinned, RisingRaggedBatchesHoldNoMoreThanNativelyWhileTheDeviceIsBusy) {
+  struct Batch {
+    void *ptr;
+    size_t rounded;
+  };
   std::mt19937 random(1);
-  std::vector<void *> batches(6);
+  std::map<size_t, int> idle[2];
+  std::vector<Batch> batches(6);
+  uint64_t native = 0;
+  give(pinned(kKiB));  // the pool's start needs an idle device
+  MUST(wrap_trim(UNIPOOL_HOST));
+  Gate gate(a);
   for (size_t index = 0; index < 100; index++) {
-    give(batches[index % batches.size()]);
-    batches[index % batches.size()] = pinned((40 + random() % 100) * kMiB);
+    Batch &batch = batches[index % batches.size()];
+    size_t size = (2 + random() % (index / 2 + 1)) * kMiB;
+    give(batch.ptr);
+    idle[index % 2][batch.rounded]++;
+    batch = {pinned(size, index % 2 ? UNIPOOL_REUSE_IN_SIZE_CLASS : UNIPOOL_REUSE_AFTER_STREAMS),
+             1};
+    while (batch.rounded < size) batch.rounded *= 2;
+    int &spare = idle[index % 2][batch.rounded];
+    native += spare ? 0 : batch.rounded;
+    spare -= spare > 0;
+    ASSERT_LE(stats(UNIPOOL_HOST).reserved, native) << index;
   }
-  unipool_stats held = stats(UNIPOOL_HOST);
-  EXPECT_LE(held.reserved_peak, held.allocated_peak * 5 / 4);
+  EXPECT_TRUE(gate.holds());
 }
 
 TEST_F(Pinned, ALimitIsKeptAndNamedWithTheHolders) {
@@ -201,18 +229,16 @@ TEST_F(Pinned, ALimitIsKeptAndNamedWithTheHolders) {
   give(kept);
   EXPECT_EQ(unipool_host_alloc(&ptr, SIZE_MAX), UNIPOOL_OUT_OF_MEMORY);
   EXPECT_EQ(unipool_host_alloc(&ptr, size_t{1} << 50), UNIPOOL_OUT_OF_MEMORY);
+  EXPECT_MENTIONS(unipool_last_error(), "power of two");
   expect_nothing_held(UNIPOOL_HOST);
 }
 
-TEST_F(Pinned, IdleReleaseAndTrimmingEverythingReturnItToTheSystem) {
+TEST_F(Pinned, TrimmingEverythingReturnsItToTheSystem) {
   give(pinned(64 * kMiB));
   MUST(unipool_adapter_trim_devices());
   EXPECT_GT(stats(UNIPOOL_HOST).reserved, 0U);
   MUST(wrap_trim(UNIPOOL_ALL_DEVICES));
   EXPECT_EQ(stats(UNIPOOL_HOST).reserved, 0U);
-  give(pinned(64 * kMiB));
-  MUST(wrap_set_option("idle_release", "200ms"));
-  EXPECT_TRUE(eventually([] { return stats(UNIPOOL_HOST).reserved == 0; }));
 }
 
 TEST_F(Pinned, EachKindOfPointerIsRefusedByTheOtherFree) {

@@ -16,89 +16,22 @@ void *pinned(size_t size) {
   return ptr;
 }
 
-TEST(PinnedPlatform, AnOlderDriverPinsEachSegmentOnce) {
-  set_variable("FAKE_CUDA_VERSION", 11020);
-  for (size_t size : {100 * kMiB, 40 * kMiB, 12 * kMiB, 99 * kMiB}) give(pinned(size));
+TEST(PinnedPlatform, ItPinsAPowerOfTwoOnceAndMakesNoPool) {
+  for (size_t size : {70 * kMiB, 100 * kMiB, 65 * kMiB, 128 * kMiB}) give(pinned(size));
   EXPECT_EQ(fake_cuda_calls("cuMemHostAlloc"), 1U);
-  EXPECT_EQ(stats(UNIPOOL_HOST).reserved, 100 * kMiB);
+  EXPECT_EQ(fake_cuda_calls("cuMemPoolCreate"), 0U);
+  EXPECT_EQ(stats(UNIPOOL_HOST).reserved, 128 * kMiB);
   expect_nothing_held(UNIPOOL_HOST);
   EXPECT_EQ(fake_cuda_outstanding(), 0U);
 }
 
-TEST(PinnedPlatform, RisingSizesDoNotPileUpOnAnOlderDriverWhileTheDeviceIsBusy) {
-  set_variable("FAKE_CUDA_VERSION", 12040);
-  use_device();
-  Gate gate(new_stream());
-  for (size_t size = 65 * kMiB; size <= 128 * kMiB; size += 3 * kMiB) give(pinned(size));
-  EXPECT_TRUE(gate.holds());
-  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (65 + 128) * kMiB);
-}
-
-TEST(PinnedPlatform, BesideASpillASegmentThatCannotBeFreedServesSmallerSizes) {
-  use_device();
-  pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
-  give(pinned(256 * kMiB));
-  Gate gate(new_stream());
-  for (size_t size = 130 * kMiB; size < 200 * kMiB; size += 10 * kMiB) give(pinned(size));
-  EXPECT_EQ(stats(UNIPOOL_HOST).reserved, (256 + 1) * kMiB);
-}
-
-TEST(PinnedPlatform, BesideASpillASmallRequestStrandsNoLargeSegment) {
-  use_device();
-  pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
-  give(pinned(512 * kMiB));
-  Gate gate(new_stream());
-  pinned(2 * kMiB);
-  pinned(512 * kMiB);
-  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (1 + 512 + 32) * kMiB);
-}
-
-TEST(PinnedPlatform, BesideASpillARequestThatFitsAnIdleSegmentWaitsForNoMarker) {
-  use_device();
-  pinned_with(kMiB, UNIPOOL_REUSE_NEVER);
-  void *idle = pinned(256 * kMiB);
-  give(pinned_with(64 * kMiB, UNIPOOL_REUSE_AFTER_MARKER));
-  give(idle);
-  Gate gate(new_stream());
-  uint64_t polls = fake_cuda_calls("cuTexObjectCreate");
-  EXPECT_EQ(pinned(100 * kMiB), idle);
-  EXPECT_LT(fake_cuda_calls("cuTexObjectCreate") - polls,
-            60U);  // a poll at the device takes a few
-}
-
-TEST(PinnedPlatform, SharingASmallSegmentIsNoReasonToSplitALargeOne) {
-  use_device();
-  give(pinned(30 * kMiB));
-  for (int lap = 0; lap < 4; lap++) give(pinned(2 * kMiB));
-  give(pinned(512 * kMiB));
-  pinned(2 * kMiB);
-  pinned(512 * kMiB);
-  EXPECT_LE(stats(UNIPOOL_HOST).reserved_peak, (512 + 64) * kMiB);
-}
-
-TEST(PinnedPlatform, ASmallSegmentThatCannotBeReleasedIsNoReasonToSplitALargeOne) {
-  use_device();
-  MUST(wrap_set_option("host_limit", "1GiB"));
-  give(pinned(30 * kMiB));
-  for (int lap = 0; lap < 4; lap++) give(pinned(12 * kMiB));
-  pinned(256 * kMiB);
-  give(pinned(512 * kMiB));
-  pinned(2 * kMiB);
-  void *ptr = nullptr;
-  EXPECT_EQ(unipool_host_alloc(&ptr, 512 * kMiB), UNIPOOL_OK);
-}
-
-TEST(PinnedPlatform, ALargeBlockStrandsNoSmallSegmentUnderALimit) {
-  use_device();
-  MUST(wrap_set_option("host_limit", "64MiB"));
-  give(pinned(32 * kMiB));
-  pinned(11 * kMiB);
-  void *ptr = nullptr;
-  EXPECT_EQ(unipool_host_alloc(&ptr, 40 * kMiB), UNIPOOL_OK);
+TEST(PinnedPlatform, UnderALimitOutgrownSegmentsMakeWay) {
+  MUST(wrap_set_option("host_limit", "200MiB"));
+  for (size_t size = 20 * kMiB; size <= 200 * kMiB; size += 20 * kMiB) give(pinned(size));
+  EXPECT_EQ(stats(UNIPOOL_HOST).reserved_peak, 200 * kMiB);
 }
 
 TEST(PinnedPlatform, RoundingTakesNoRoomThatALimitLeavesForOthers) {
-  set_variable("FAKE_CUDA_VERSION", 12040);
   use_device();
   MUST(wrap_set_option("host_limit", "400MiB"));
   give(pinned(129 * kMiB));
@@ -106,17 +39,6 @@ TEST(PinnedPlatform, RoundingTakesNoRoomThatALimitLeavesForOthers) {
   pinned(130 * kMiB);
   pinned(130 * kMiB);
   EXPECT_TRUE(gate.holds());
-}
-
-TEST(PinnedPlatform, AFullNodeFailsNoRequest) {
-  set_variable("FAKE_CUDA_NODE_MIB", 64);
-  void *near = pinned(50 * kMiB);
-  void *far = pinned(50 * kMiB);
-  EXPECT_EQ(fake_cuda_calls("cuMemHostAlloc"), 1U);
-  EXPECT_EQ(stats(UNIPOOL_HOST).reserved, (64 + 50) * kMiB);
-  give(near);
-  give(far);
-  expect_nothing_held(UNIPOOL_HOST);
 }
 
 TEST(PinnedPlatform, ItStartsNoOtherDeviceAndEveryOneCanReachIt) {
@@ -209,29 +131,15 @@ TEST(PinnedPlatform, ATrimWaitsForAKernelThatNobodyRecorded) {
   EXPECT_FALSE(gate.holds());
 }
 
-TEST(PinnedPlatform, ALargeBlockStartsOnAPage) {
-  give(pinned(40 * kMiB));
-  pinned(50 * kMiB + 300000);
-  EXPECT_EQ(address(pinned(50 * kMiB)) % 4096, 0U);
-}
-
-TEST(PinnedPlatform, IdleMemoryPastItsBoundIsTrimmedUnasked) {
-  uint64_t total = stats(UNIPOOL_HOST).device_total;
-  if (total > 128 * kKiB * kMiB) GTEST_SKIP() << "the fake driver has too few addresses";
-  give(pinned(total / 10));
-  EXPECT_GE(stats(UNIPOOL_HOST).reserved, total / 10);
-  EXPECT_TRUE(eventually([&] { return stats(UNIPOOL_HOST).reserved <= total / 16 + 32 * kMiB; }));
-}
-
-TEST(PinnedPlatform, IdleReleaseOnAnOlderDriverHoldsNoRequestUpBehindTheDevice) {
-  set_variable("FAKE_CUDA_VERSION", 12040);
+TEST(PinnedPlatform, APeriodicCheckpointPinsOnceEvenWithIdleRelease) {
   use_device();
-  give(pinned(100 * kMiB));
-  Gate gate(new_stream(), 5s);
   MUST(wrap_set_option("idle_release", "100ms"));
-  std::this_thread::sleep_for(600ms);
-  give(pinned(200 * kMiB));
-  EXPECT_TRUE(gate.holds());
+  for (int lap = 0; lap < 2; lap++) {
+    for (void *ptr : {pinned(256 * kMiB), pinned(256 * kMiB)}) give(ptr);
+    if (!lap) std::this_thread::sleep_for(700ms);
+  }
+  EXPECT_EQ(fake_cuda_calls("cuMemHostAlloc"), 2U);
+  EXPECT_EQ(fake_cuda_calls("cuMemFreeHost"), 0U);
 }
 
 TEST(PinnedPlatform, ACallerThatCanDoWithoutIsRefusedAtOnce) {

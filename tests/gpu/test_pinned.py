@@ -1,9 +1,10 @@
 """Pinned host memory in each framework. PyTorch's part also runs on the fake driver."""
 
 import ctypes
-import gc
 import os
+import time
 
+import numpy
 import pytest
 from helpers import MiB
 from native_rule import Gate
@@ -17,6 +18,10 @@ def owned(framework):
 
 def pinned(torch, size):
     return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+
+def held(torch):
+    return torch.cuda.host_memory_stats()["allocated_bytes.current"]
 
 
 def test_torch_counts_its_pinned_tensors(torch, shared):
@@ -142,6 +147,39 @@ def test_torch_cpu_tensors_can_be_pinned_and_a_child_still_has_its_own(torch, sh
     assert tensor.cuda(non_blocking=True).cpu().sum() == 7000
 
 
+@pytest.mark.isolated(UNIPOOL_IDLE_RELEASE="200ms")
+def test_torch_pins_a_periodic_checkpoint_once(torch):
+    weights = torch.empty(40 * MiB, dtype=torch.uint8, device="cuda")
+
+    def checkpoint():
+        state = [weights.to("cpu", non_blocking=True) for _ in range(4)]
+        torch.cuda.synchronize()
+        return sorted(each.data_ptr() for each in state), held(torch)
+
+    first = checkpoint()
+    time.sleep(1)
+    assert held(torch) == first[1]
+    assert checkpoint() == first
+
+
+@pytest.mark.isolated
+def test_torch_holds_one_block_of_each_power_of_two_for_rising_sizes(torch):
+    for size in range(17 * MiB, 128 * MiB, 5 * MiB):
+        pinned(torch, size)
+    assert held(torch) == (32 + 64 + 128) * MiB
+
+
+@pytest.mark.parametrize("size", [4096, 16 * MiB])
+def test_cupy_copies_a_pinned_tensor_that_it_has_wrapped(torch, cupy, size):
+    tensor = pinned(torch, size).fill_(7)
+    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), size, tensor, 0)
+    array = cupy.ndarray(size, "uint8", cupy.cuda.MemoryPointer(memory, 0))
+    assert (array.get() == 7).all()
+    array.set(numpy.full(size, 9, "uint8"))
+    assert (array.copy().get() == 9).all()
+    assert tensor[-1] == 9
+
+
 @pytest.mark.isolated
 def test_cupys_rising_sizes_reuse_memory_while_the_device_is_busy(cupy):
     def address(mebibytes):
@@ -152,7 +190,7 @@ def test_cupys_rising_sizes_reuse_memory_while_the_device_is_busy(cupy):
     with Gate(stream.ptr, longest=10) as gate:
         addresses |= {address(size) for size in range(68, 129, 3)}
         assert gate.holds()
-    assert len(addresses) <= 3  # the first, one more if that could go back, and a power of two
+    assert len(addresses) == 1
 
 
 @pytest.mark.parametrize("direction", ["set", "get"])
@@ -174,14 +212,3 @@ def test_cupy_keeps_a_block_until_its_copy_has_finished(cupy, shared, direction)
         # CuPy's own pool hands the block out again at once.
         assert (cupyx.empty_pinned(2 * MiB, "uint8").ctypes.data != address) == shared
     stream.synchronize()
-
-
-def test_numbas_pinned_arrays_are_counted(shared):
-    cuda = pytest.importorskip("numba.cuda")
-    array = cuda.pinned_array(MiB, "uint8")
-    array[:] = 7
-    assert owned("numba") == MiB * shared
-    assert (cuda.to_device(array).copy_to_host() == 7).all()
-    del array
-    gc.collect()
-    assert owned("numba") == 0

@@ -36,15 +36,11 @@ static inline unipool_block *from_cache(unipool_pool_state *pool, unipool_stream
   if (request->size <= UNIPOOL_LARGEST_SMALL)
     return unipool_request_from_cache(pool, cache, home, request, lookup);
   cache->active = true;
-  *lookup =
-      (unipool_lookup){unipool_round_up(request->size, UNIPOOL_HOST_PAGE), home, cache->epoch};
+  size_t size = unipool_host_rounds(pool) ? (size_t)1 << unipool_ceil_log2(request->size)
+                                          : unipool_round_up(request->size, UNIPOOL_HOST_PAGE);
+  *lookup = (unipool_lookup){size, home, cache->epoch};
   unipool_cache_unlock(cache);
   return unipool_request_from_list(pool, cache, request, lookup);
-}
-
-static inline void *publish(unipool_block *block, unipool_host_reuse reuse) {
-  if (reuse == UNIPOOL_REUSE_AFTER_MARKER) block->needs_marker = true;
-  return unipool_block_publish(block);
 }
 
 static unipool_request describe(size_t size, unipool_owner owner) {
@@ -61,17 +57,14 @@ void *unipool_adapter_host_try_alloc(size_t size, unipool_owner owner, unipool_h
   unipool_lookup lookup;
   unipool_stream_cache *cache = cache_for(pool, &request, reuse, &home);
   unipool_block *block = from_cache(pool, cache, home, &request, &lookup);
-  return block ? publish(block, reuse) : NULL;
+  return block ? unipool_block_publish(block) : NULL;
 }
 
-/* Trims idle pinned memory for a spill, whose request has just waited for the device. */
-static void make_room_to_spill(unipool_pool_state *pool, size_t size) {
-  unipool_memory *memory = &pool->memory;
+/* Unpins what is idle, earlier spills included. The request has just waited for the device. */
+static void make_room_to_spill(unipool_pool_state *pool) {
   unipool_release_finished(pool);
   unipool_slow_path_lock(pool);
   unipool_free_segments(pool, UNIPOOL_PLAIN_TOO);
-  uint64_t reserved = unipool_memory_totals(memory).reserved - memory->plain;
-  unipool_memory_trim(memory, unipool_excess(reserved, size));
   unipool_slow_path_unlock(pool);
 }
 
@@ -79,14 +72,13 @@ static unipool_status obtain(unipool_pool_state *pool, const unipool_request *re
                              unipool_host_reuse reuse, bool optional, unipool_block **block) {
   if (request->size > UNIPOOL_LARGEST_REQUEST) return UNIPOOL_OUT_OF_MEMORY;
   unipool_free_list *home;
-  /* The driver refuses memory of a pool on the host as the device's side of a copy. */
-  unipool_lookup lookup = {request->size, .source = &unipool_pinned_source};
+  unipool_lookup lookup = {request->size, .source = pool->memory.source};
   unipool_stream_cache *cache = &pool->caches.all[0];
   if (reuse != UNIPOOL_REUSE_NEVER) {
     cache = cache_for(pool, request, reuse, &home);
     if ((*block = from_cache(pool, cache, home, request, &lookup))) return UNIPOOL_OK;
   } else {
-    make_room_to_spill(pool, request->size);
+    make_room_to_spill(pool);
   }
   bool from_driver;
   lookup.optional = optional;
@@ -113,7 +105,7 @@ static unipool_status allocate(void **ptr, size_t size, unipool_owner owner,
   if (status == UNIPOOL_OUT_OF_MEMORY && !optional) unipool_request_fail(pool, &request);
   if (!status) {
     unipool_request_report(pool, block);
-    *ptr = publish(block, reuse);
+    *ptr = unipool_block_publish(block);
   }
   unipool_scope_leave(&scope);
   return status;
@@ -131,11 +123,6 @@ unipool_status unipool_adapter_host_alloc_if_room(void **ptr, size_t size, unipo
 
 unipool_status unipool_host_alloc(void **ptr, size_t size) {
   return unipool_adapter_host_alloc(ptr, size, 0, UNIPOOL_REUSE_AFTER_STREAMS, 0);
-}
-
-bool unipool_adapter_host_holds(const void *address) {
-  unipool_pool_state *pool = unipool_host_pool;
-  return pool && !unipool_forked && unipool_heap_start_of(&pool->heap, (uintptr_t)address);
 }
 
 static unipool_status record_copy(unipool_block *block, unipool_stream stream, int ordinal) {

@@ -1,8 +1,6 @@
 """Pinned host memory under the real wheels, on the fake driver."""
 
 import ctypes
-import site
-import weakref
 
 import pytest
 from cupy_on_fake_driver import import_cupy
@@ -26,7 +24,7 @@ def owned(framework):
 def test_torch_passes_its_gpu_tests():
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu/test_pinned.py"]
     chosen = "test_torch and not keeps_its_own"
-    assert "11 passed" in output(
+    assert "13 passed" in output(
         python(*arguments, "-k", chosen, cwd=ROOT, **torch_on_fake_driver())
     )
 
@@ -81,8 +79,8 @@ def test_cupy_keeps_its_own_pool_when_asked():
     assert type(cupy.get_default_pinned_memory_pool()) is cupy.cuda.PinnedMemoryPool
 
 
-@on_each("numba-0*", FAKE_CUDA_VERSION="12040")
-def test_numbas_pinned_arrays_work_after_a_reset_on_a_driver_without_host_pools(release):
+@on_each("numba-0*")
+def test_numbas_pinned_arrays_work_after_a_reset(release):
     unipool.install()
     from numba import cuda
 
@@ -92,22 +90,8 @@ def test_numbas_pinned_arrays_work_after_a_reset_on_a_driver_without_host_pools(
     context, address = ctypes.c_void_p(), ctypes.c_void_p(array.ctypes.data)
     driver("cuPointerGetAttribute", ctypes.byref(context), 1, address)
     assert context.value
+    assert unipool.stats().host is None
     del kept
-
-
-@on_each("numba-cuda-*")
-def test_numbas_pinned_arrays_come_from_the_pool(release):
-    site.addsitedir(release)
-    unipool.install()
-    from numba import cuda
-
-    view = cuda.pinned_array(MiB, "uint8")[5:]
-    view[:] = 7
-    weakref.finalize._exitfunc()  # the program's own exit handlers may run after this one
-    weakref.finalize._shutdown = False
-    assert owned("numba") == MiB
-    del view
-    assert owned("numba") == 0
 
 
 @pytest.mark.isolated(**FAKE_DRIVER)
@@ -115,7 +99,7 @@ def test_it_shows_in_stats_holders_traces_and_the_plot(tmp_path):
     unipool.install(trace=tmp_path / "trace.csv", limit="32MiB", spill="1GiB")
     assert unipool.stats().host is None
     with unipool.tag("batch"):
-        pinned.allocate(MiB, _core.owner("loader"), pinned.AFTER_ALL_WORK, 0)
+        pinned.allocate(MiB, _core.owner("loader"), 0)
     spilled = _core.allocate(64 * MiB, _core.owner("solver"), 0)
     ctypes.memset(spilled, 0, 8)
     stats = unipool.stats()
@@ -129,4 +113,4 @@ def test_it_shows_in_stats_holders_traces_and_the_plot(tmp_path):
     _core.free(spilled, 0)
     unipool.trim()
     assert unipool.stats().spilled_by == {}
-    assert unipool.stats("host").reserved == 32 * MiB
+    assert unipool.stats("host").reserved == 2 * MiB

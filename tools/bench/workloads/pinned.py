@@ -52,7 +52,7 @@ def in_turn() -> Sample:
         _new(GiB + 1).fill_(1)
         held = _resident() - before
         _empty()
-        return {"first": spent, "held": held, ("held", "live_bytes"): GiB + 1}
+        return {"first": spent, "held": held}
 
     _warm()
     return sample
@@ -63,19 +63,57 @@ def ragged() -> Sample:
 
     def sample() -> Figures:
         sizes, ahead = random.Random(0), collections.deque[Any]()
-        before, held, live, start = _resident(), 0, 0, time.perf_counter_ns()
+        before, held, start = _resident(), 0, time.perf_counter_ns()
         for _ in range(40):
             ahead.append(_new(sizes.randint(50 * MiB, 250 * MiB)).fill_(1))
-            held, live = max(held, _resident() - before), max(live, sum(map(len, ahead)))
+            held = max(held, _resident() - before)
             if len(ahead) > 4:
                 ahead.popleft().cuda(non_blocking=True)[0].item()
         spent = time.perf_counter_ns() - start
         ahead.clear()
         _empty()
-        return {"time": spent, "held": held, ("held", "live_bytes"): live}
+        return {"time": spent, "held": held}
 
     _warm()
     return sample
+
+
+def checkpoint() -> Sample:
+    """2 GiB go to new pinned tensors, and again after a pause. Times how long the host blocks."""
+    weights = torch.ones(256 * MiB, dtype=torch.uint8, device="cuda")
+
+    def save() -> int:
+        start = time.perf_counter_ns()
+        state = [weights.to("cpu", non_blocking=True) for _ in range(8)]
+        blocked = time.perf_counter_ns() - start
+        del state
+        torch.cuda.synchronize()
+        return blocked
+
+    def sample() -> Figures:
+        before, first = _resident(), save()
+        time.sleep(1)  # the monitor releases idle memory well within this
+        figures: Figures = {"first": first, "again": save(), "held": _resident() - before}
+        _empty()
+        return figures
+
+    _warm()
+    return sample
+
+
+def copies() -> Sample:
+    """64 MiB go to a new pinned tensor and back."""
+    batch = torch.ones(64 * MiB, dtype=torch.uint8, device="cuda")
+
+    def there_and_back() -> None:
+        batch.copy_(batch.to("cpu", non_blocking=True), non_blocking=True)
+        torch.cuda.synchronize()
+
+    return timed(there_and_back, 4, torch.cuda.synchronize)
+
+
+def reuse() -> Sample:
+    return timed(lambda: _new(48 * MiB), 1000, torch.cuda.synchronize)
 
 
 def torch_pair() -> Sample:

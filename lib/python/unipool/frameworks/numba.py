@@ -1,4 +1,8 @@
-"""Numba gets an external memory manager. Its allocations name no stream."""
+"""Numba gets an external memory manager. Its allocations name no stream.
+
+Its pinned arrays stay its own: it sizes them exactly and unpins them, and cuda.close() would
+destroy the host pool's memory.
+"""
 
 import ctypes
 import functools
@@ -9,7 +13,7 @@ from typing import Any
 from numba import config, cuda
 from numba.cuda.cudadrv import driver
 
-from .. import _core, pinned
+from .. import _core
 from ._problems import NotShared, started_too_early
 
 # numba-cuda speaks to the driver through NVIDIA's bindings, and Numba alone through ctypes.
@@ -39,22 +43,6 @@ class Manager(_Base):
             weakref.proxy(self.context), _pointer(address), size, finalizer=free
         )
         memory._finalizer.atexit = False
-        return memory
-
-    def memhostalloc(
-        self, size: int, mapped: bool = False, portable: bool = False, wc: bool = False
-    ) -> Any:
-        # cuda.close() resets the device, and the program may go on afterwards.
-        if mapped or wc or not size or not pinned.is_on() or not pinned.survives_reset():
-            return super().memhostalloc(size, mapped, portable, wc)
-        device = _core.current_device()
-        try:
-            address = pinned.allocate(size, _core.owner("numba"), pinned.AFTER_ALL_WORK, device)
-        except MemoryError as error:
-            raise driver.CudaAPIError(_OUT_OF_MEMORY, str(error)) from None
-        pointer = address if _binding else ctypes.c_void_p(address)
-        memory = cuda.PinnedMemory(weakref.proxy(self.context), pointer, size)
-        weakref.finalize(memory, pinned.free, address).atexit = False
         return memory
 
     def get_memory_info(self) -> Any:

@@ -25,7 +25,7 @@ class SharedPinnedPool(cupy.cuda.PinnedMemoryPool):
 
     def _take(self, size: int) -> int:
         try:
-            return pinned.allocate(size, self._owner, pinned.IN_SIZE_CLASS, runtime.getDevice())
+            return pinned.allocate(size, self._owner, runtime.getDevice())
         except MemoryError as cause:
             error = runtime.CUDARuntimeError(_OUT_OF_MEMORY)
             error.args = (f"{error}. {cause}",)
