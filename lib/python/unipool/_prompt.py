@@ -41,12 +41,15 @@ def _is_work(frame: FrameType) -> bool:
 
 def _thread_frames() -> Iterator[FrameType]:
     # Python 3.11 can deadlock if it collects garbage inside _current_frames().
-    collects = gc.isenabled()
-    gc.disable()
-    innermost: list[FrameType | None] = [*sys._current_frames().values()]
-    if collects:
+    pauses = sys.version_info < (3, 12) and gc.isenabled()
+    if pauses:
+        gc.disable()
+    innermost: dict[int, FrameType | None] = {**sys._current_frames()}
+    if pauses:
         gc.enable()
-    for frame in innermost:
+    # With this frame in it, a cycle would keep every thread's arrays until a collection.
+    del innermost[_thread.get_ident()]
+    for frame in innermost.values():
         while frame and frame.f_code.co_name not in _SHELL_STARTS:
             yield frame
             frame = frame.f_back
