@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "lib/intercept/route.h"
 #include "tests/core/support.h"
 #include "tests/fake_driver/control.h"
 
@@ -178,6 +179,28 @@ TEST_F(Borrow, ABorrowerIsFoundByTheStreamThatItAllocatesOnUntilThatEnds) {
   unipool_adapter_streams_last(borrower, false);
   MUST(cuStreamDestroy_v2(b));
   drop(late);
+}
+
+// As for RMM, whose programs count on cudaFree.
+TEST_F(Borrow, EveryBlockOfALendingFrameworkWaitsForOtherFrameworksStreams) {
+  MUST(unipool_adapter_route("self", "lender", UNIPOOL_ROUTE_LENDING_FRAMEWORK));
+  unipool_adapter_stream_made(b, borrower, true);
+  auto allocate = [&] {
+    CUdeviceptr ptr = 0;
+    MUST(cuMemAllocAsync(&ptr, kSize, a));
+    MUST(fake_cuda_kernel(ptr, 0, kSize, a));
+    return ptr;
+  };
+  CUdeviceptr ptr = allocate();
+  Gate gate(b);
+  for (int lap = 0; lap < 2; lap++) {
+    read(reinterpret_cast<char *>(ptr), b, a);
+    MUST(cuMemFreeAsync(ptr, a));
+    CUdeviceptr freed = ptr;
+    ptr = allocate();
+    EXPECT_NE(ptr, freed);
+  }
+  EXPECT_TRUE(gate.holds());
 }
 
 TEST_F(Borrow, AHostThatRunsAheadReusesAFewBlocksAndNeverWaits) {

@@ -149,6 +149,19 @@ def test_every_framework_may_borrow_from_every_other(shared):
     assert shared or any(isinstance(count, int) for count in failed.values())
 
 
+@pytest.mark.isolated
+def test_an_rmm_buffer_outlasts_a_read_on_a_side_stream(torch):
+    """It is so with --native too, where cudaFree waits."""
+    rmm = pytest.importorskip("rmm")
+    borrower, results = Torch(), []
+    for value in range(ROUNDS + 1):
+        tensor = torch.as_tensor(rmm.DeviceBuffer(size=COUNT), device="cuda").fill_(value)
+        borrower.side.wait_stream(torch.cuda.current_stream())
+        results.append(borrower.read_late(tensor, aside=True))
+        del tensor
+    assert [borrower.value(result) for result in results] == list(range(ROUNDS + 1))
+
+
 def test_the_legacy_stream_waits_for_a_blocking_one_that_has_been_destroyed(torch, cupy):
     """Borrowing from the legacy stream counts on this, and it is so with --native too."""
     borrower = CuPy()
