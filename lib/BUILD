@@ -8,7 +8,7 @@ layer(
 
 layer(
     name = "intercept",
-    below = "//lib/core:api",
+    below = "//lib/features:interop",
 )
 
 cc_library(

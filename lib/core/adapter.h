@@ -145,8 +145,7 @@ UNIPOOL_API void unipool_adapter_leave_stream(unipool_stream stream, unipool_own
 typedef enum unipool_host_reuse {
   UNIPOOL_REUSE_AFTER_STREAMS, /* every use is recorded */
   UNIPOOL_REUSE_IN_SIZE_CLASS, /* by its owner, for the same power of two; else after a marker */
-  UNIPOOL_REUSE_AFTER_MARKER,
-  UNIPOOL_REUSE_NEVER /* it serves in place of a device's memory */
+  UNIPOOL_REUSE_NEVER          /* it serves in place of a device's memory */
 } unipool_host_reuse;
 
 /* `device` is the one to start if the process has no context yet. */
@@ -175,13 +174,9 @@ UNIPOOL_API unipool_status unipool_adapter_host_record(const void *address, unip
                                                        int device, unipool_lifetime lifetime);
 
 UNIPOOL_API bool unipool_adapter_host_in_use(void);
-UNIPOOL_API bool unipool_adapter_host_holds(const void *address);
 
 /* The host pool's `misses`, with no driver call. */
 UNIPOOL_API uint64_t unipool_adapter_host_growths(void);
-
-/* Whether the driver has pools on the host. Other pinned memory dies with its context. */
-UNIPOOL_API bool unipool_adapter_host_survives_reset(void);
 
 /* As unipool_trim(UNIPOOL_ALL_DEVICES), but pinned memory stays. */
 UNIPOOL_API unipool_status unipool_adapter_trim_devices(void);

@@ -2,6 +2,7 @@
 #include "lib/core/policy/pool.h"
 #include "lib/core/support/message.h"
 #include "lib/core/support/options.h"
+#include "lib/features/interop/borrow.h"
 #include "lib/intercept/calls.h"
 
 /* A general library's memory begins this far into its block. So it is never at the start of a
@@ -43,6 +44,12 @@ static void warn_out_of_memory(unipool_caller *caller) {
     unipool_warn("%s: %s", caller->name, unipool_last_error());
 }
 
+static CUdeviceptr hand_out(const unipool_caller *caller, void *block, size_t guard) {
+  if (caller->kind == UNIPOOL_ROUTE_LENDING_FRAMEWORK)
+    unipool_adapter_lend(block, UNIPOOL_NO_STREAM, caller->owner);
+  return (uintptr_t)block + guard;
+}
+
 __attribute__((noinline)) static CUresult alloc_slowly(unipool_caller *caller, CUdeviceptr *ptr,
                                                        size_t size, CUmemoryPool pool,
                                                        const unipool_request *request) {
@@ -61,7 +68,7 @@ __attribute__((noinline)) static CUresult alloc_slowly(unipool_caller *caller, C
   }
   /* The driver reports any other failure in its own terms. */
   if (status) return unipool_original.alloc_from_pool(ptr, size, pool, stream);
-  *ptr = (uintptr_t)block + (request->size - size);
+  *ptr = hand_out(caller, block, request->size - size);
   return CUDA_SUCCESS;
 }
 
@@ -78,7 +85,7 @@ static CUresult alloc_on(int device, unipool_caller *caller, CUdeviceptr *ptr, s
   /* This never serves a stream that is being captured. */
   void *block = unipool_adapter_try_alloc(&request);
   if (!block) return alloc_slowly(caller, ptr, size, pool, &request);
-  *ptr = (uintptr_t)block + guard;
+  *ptr = hand_out(caller, block, guard);
   return CUDA_SUCCESS;
 }
 

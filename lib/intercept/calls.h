@@ -27,11 +27,6 @@ typedef struct unipool_originals {
   CUresult (*_Atomic pool_set)(CUmemoryPool, CUmemPool_attribute, void *);
   CUresult (*_Atomic pool_set_access)(CUmemoryPool, const CUmemAccessDesc *, size_t);
   CUresult (*_Atomic pool_trim)(CUmemoryPool, size_t);
-  CUresult (*_Atomic device_pointer)(CUdeviceptr *, void *, unsigned);
-  CUresult (*_Atomic copy)(CUdeviceptr, CUdeviceptr, size_t, CUstream);
-  CUresult (*_Atomic copy_within)(CUdeviceptr, CUdeviceptr, size_t, CUstream);
-  CUresult (*_Atomic copy_up)(CUdeviceptr, const void *, size_t, CUstream);
-  CUresult (*_Atomic copy_down)(void *, CUdeviceptr, size_t, CUstream);
   CUresult (*_Atomic look_up)(const char *, void **, int, cuuint64_t);
   CUresult (*_Atomic look_up_v2)(const char *, void **, int, cuuint64_t, void *);
 } unipool_originals;
@@ -59,12 +54,6 @@ CUresult unipool_routed_pool_set(unipool_caller *caller, CUmemoryPool pool,
 CUresult unipool_routed_pool_set_access(CUmemoryPool pool, const CUmemAccessDesc *access,
                                         size_t count);
 CUresult unipool_routed_pool_trim(CUmemoryPool pool, size_t keep);
-
-/* pinned.c: memory of the host pool, used as a device's. */
-CUresult unipool_routed_device_pointer(CUdeviceptr *on_device, void *on_host, unsigned flags);
-CUresult unipool_routed_copy_within(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream on);
-CUresult unipool_routed_copy_up(CUdeviceptr to, const void *from, size_t size, CUstream on);
-CUresult unipool_routed_copy_down(void *to, CUdeviceptr from, size_t size, CUstream on);
 
 /* Whether `symbol` is `name`, or its form for code in which the NULL stream is the thread's own. */
 static inline bool unipool_is_form_of(const char *symbol, const char *name, bool *is_per_thread) {

@@ -12,28 +12,24 @@
 enum { PER_THREAD_FLAG = 2, FIRST_PER_THREAD_VERSION = 7000, NEWEST_KNOWN_VERSION = 13000 };
 
 /* X(field of unipool_original, name, the export's suffix, the version that brought that form). */
-#define CALLS(X)                                              \
-  X(alloc, "cuMemAlloc", "_v2", 3020)                         \
-  X(alloc_async, "cuMemAllocAsync", "", 0)                    \
-  X(alloc_from_pool, "cuMemAllocFromPoolAsync", "", 0)        \
-  X(pool_set, "cuMemPoolSetAttribute", "", 0)                 \
-  X(free, "cuMemFree", "_v2", 3020)                           \
-  X(free_async, "cuMemFreeAsync", "", 0)                      \
-  X(alloc_pitched, "cuMemAllocPitch", "_v2", 3020)            \
-  X(create_array, "cuArrayCreate", "_v2", 3020)               \
-  X(create_3d_array, "cuArray3DCreate", "_v2", 3020)          \
-  X(create_mipmap, "cuMipmappedArrayCreate", "", 0)           \
-  X(create_pages, "cuMemCreate", "", 0)                       \
-  X(destroy_context, "cuCtxDestroy", "_v2", 4000)             \
-  X(reset_device, "cuDevicePrimaryCtxReset", "_v2", 11000)    \
-  X(pool_get, "cuMemPoolGetAttribute", "", 0)                 \
-  X(pool_set_access, "cuMemPoolSetAccess", "", 0)             \
-  X(pool_trim, "cuMemPoolTrimTo", "", 0)                      \
-  X(device_pointer, "cuMemHostGetDevicePointer", "_v2", 3020) \
-  X(copy_within, "cuMemcpyDtoDAsync", "_v2", 3020)            \
-  X(copy_up, "cuMemcpyHtoDAsync", "_v2", 3020)                \
-  X(copy_down, "cuMemcpyDtoHAsync", "_v2", 3020)              \
-  X(look_up_v2, "cuGetProcAddress", "_v2", 12000)             \
+#define CALLS(X)                                           \
+  X(alloc, "cuMemAlloc", "_v2", 3020)                      \
+  X(alloc_async, "cuMemAllocAsync", "", 0)                 \
+  X(alloc_from_pool, "cuMemAllocFromPoolAsync", "", 0)     \
+  X(pool_set, "cuMemPoolSetAttribute", "", 0)              \
+  X(free, "cuMemFree", "_v2", 3020)                        \
+  X(free_async, "cuMemFreeAsync", "", 0)                   \
+  X(alloc_pitched, "cuMemAllocPitch", "_v2", 3020)         \
+  X(create_array, "cuArrayCreate", "_v2", 3020)            \
+  X(create_3d_array, "cuArray3DCreate", "_v2", 3020)       \
+  X(create_mipmap, "cuMipmappedArrayCreate", "", 0)        \
+  X(create_pages, "cuMemCreate", "", 0)                    \
+  X(destroy_context, "cuCtxDestroy", "_v2", 4000)          \
+  X(reset_device, "cuDevicePrimaryCtxReset", "_v2", 11000) \
+  X(pool_get, "cuMemPoolGetAttribute", "", 0)              \
+  X(pool_set_access, "cuMemPoolSetAccess", "", 0)          \
+  X(pool_trim, "cuMemPoolTrimTo", "", 0)                   \
+  X(look_up_v2, "cuGetProcAddress", "_v2", 12000)          \
   X(look_up, "cuGetProcAddress", "", 0)
 
 #define ID(field, name, suffix, since) CALL_##field,
@@ -53,18 +49,6 @@ static CUresult redirect(int caller, CUresult result, const char *name, void **f
                          int version, cuuint64_t flags);
 
 static CUstream per_thread(CUstream stream) { return stream ? stream : CU_STREAM_PER_THREAD; }
-
-static CUresult within_per_thread(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
-  return unipool_routed_copy_within(to, from, size, per_thread(stream));
-}
-
-static CUresult up_per_thread(CUdeviceptr to, const void *from, size_t size, CUstream stream) {
-  return unipool_routed_copy_up(to, from, size, per_thread(stream));
-}
-
-static CUresult down_per_thread(void *to, CUdeviceptr from, size_t size, CUstream stream) {
-  return unipool_routed_copy_down(to, from, size, per_thread(stream));
-}
 
 static CUresult retried_per_thread(CUdeviceptr *ptr, size_t size, CUstream stream) {
   return unipool_retried_alloc_async(ptr, size, per_thread(stream));
@@ -147,23 +131,19 @@ static CUresult retried_from_pool_per_thread(CUdeviceptr *ptr, size_t size, CUme
     }                                                                                           \
   }
 
-#define LIST_ENTRIES(n)                                                   \
-  {dlsym_##n,                                                             \
-   {[CALL_alloc] = {alloc_##n},                                           \
-    [CALL_alloc_async] = {async_##n, async_per_thread_##n},               \
-    [CALL_alloc_from_pool] = {from_pool_##n, from_pool_per_thread_##n},   \
-    [CALL_free] = {unipool_routed_free},                                  \
-    [CALL_free_async] = {free_async_##n, free_per_thread_##n},            \
-    [CALL_destroy_context] = {unipool_routed_destroy_context},            \
-    [CALL_reset_device] = {unipool_routed_reset_device},                  \
-    [CALL_pool_get] = {get_##n},                                          \
-    [CALL_pool_set] = {set_##n},                                          \
-    [CALL_pool_set_access] = {unipool_routed_pool_set_access},            \
-    [CALL_pool_trim] = {unipool_routed_pool_trim},                        \
-    [CALL_device_pointer] = {unipool_routed_device_pointer},              \
-    [CALL_copy_within] = {unipool_routed_copy_within, within_per_thread}, \
-    [CALL_copy_up] = {unipool_routed_copy_up, up_per_thread},             \
-    [CALL_copy_down] = {unipool_routed_copy_down, down_per_thread},       \
+#define LIST_ENTRIES(n)                                                 \
+  {dlsym_##n,                                                           \
+   {[CALL_alloc] = {alloc_##n},                                         \
+    [CALL_alloc_async] = {async_##n, async_per_thread_##n},             \
+    [CALL_alloc_from_pool] = {from_pool_##n, from_pool_per_thread_##n}, \
+    [CALL_free] = {unipool_routed_free},                                \
+    [CALL_free_async] = {free_async_##n, free_per_thread_##n},          \
+    [CALL_destroy_context] = {unipool_routed_destroy_context},          \
+    [CALL_reset_device] = {unipool_routed_reset_device},                \
+    [CALL_pool_get] = {get_##n},                                        \
+    [CALL_pool_set] = {set_##n},                                        \
+    [CALL_pool_set_access] = {unipool_routed_pool_set_access},          \
+    [CALL_pool_trim] = {unipool_routed_pool_trim},                      \
     COMMON_ENTRIES(n)}},
 
 #define CALLERS(X) \
@@ -189,7 +169,6 @@ static bool keep_originals(void) {
   if (!current_pool) return false;
   for (int call = 0; call < CALL_COUNT; call++)
     atomic_store((void *_Atomic *)calls[call].original, unipool_driver_export(calls[call].symbol));
-  atomic_store((void *_Atomic *)&unipool_original.copy, unipool_driver_export("cuMemcpyAsync"));
   atomic_store((void *_Atomic *)&unipool_original.current_pool, current_pool);
   return true;
 }

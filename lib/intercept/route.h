@@ -17,7 +17,10 @@ typedef enum unipool_route_kind {
   /* A framework's allocator, which frees all that it takes. Its release threshold is ignored. */
   UNIPOOL_ROUTE_FRAMEWORK,
   /* The same, and the thresholds that it sets from now on add up to its limit on each device. */
-  UNIPOOL_ROUTE_CAPPED_FRAMEWORK
+  UNIPOOL_ROUTE_CAPPED_FRAMEWORK,
+  /* A framework's allocator in place of cudaMalloc. Programs count on cudaFree to wait for every
+   * borrower, so each block counts as lent. */
+  UNIPOOL_ROUTE_LENDING_FRAMEWORK
 } unipool_route_kind;
 
 /* Routes the loaded libraries called `library`, as unipool_route reads a name, under the owner

@@ -15,13 +15,15 @@ constexpr uint64_t kGranule = 32 << 20;
 class Holes {
  public:
   // 0 if no hole is large enough.
-  uint64_t take(uint64_t size) {
-    auto hole = by_size_.lower_bound({size, 0});
+  uint64_t take(uint64_t size, uint64_t alignment = 1) {
+    auto hole = by_size_.lower_bound({size + alignment - 1, 0});
     if (hole == by_size_.end()) return 0;
     auto [length, address] = *hole;
     remove(by_address_.find(address));
-    if (length > size) add(address + size, length - size);
-    return address;
+    uint64_t skipped = -address % alignment;
+    if (skipped) add(address, skipped);
+    if (length > skipped + size) add(address + skipped + size, length - skipped - size);
+    return address + skipped;
   }
 
   void give(uint64_t address, uint64_t size) {

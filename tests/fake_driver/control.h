@@ -3,7 +3,6 @@
 //   FAKE_CUDA_POOLS (1)        FAKE_CUDA_PEERS (1)    FAKE_CUDA_INTEGRATED (0)
 //   FAKE_CUDA_TEXTURES (1; with 0 none can be made, and with 2 their numbers come back at once)
 //   FAKE_CUDA_CONFINES (1; with 0 a pool's reuse policies cannot be turned off)
-//   FAKE_CUDA_NODE_MIB (what a pool on the host can hold; no limit)
 //   FAKE_CUDA_HOST_FUNCTIONS_TELL (0; with 1 a host function shows the host that its stream got
 //   there)
 //   FAKE_CUDA_EXPORTS (1; with 0 no pool can be exportable)

@@ -213,7 +213,6 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   // Compute capability 9.0, and a plausible number for each limit that TensorFlow reads.
   int which = attribute;
   *value = which == 115                 ? settings().pools
-           : which == 142               ? settings().pools && settings().version >= 12090
            : which == 18                ? settings().integrated
            : which == 75                ? 9
            : which == 76 || which > 126 ? 0

@@ -7,6 +7,7 @@ namespace fake {
 namespace {
 
 constexpr uint64_t kLeastCounted = 4096;
+constexpr uint64_t kHostPage = 4096;
 
 uint64_t counted(uint64_t plain_size) { return plain_size < kLeastCounted ? 0 : plain_size; }
 
@@ -17,7 +18,7 @@ CUresult allocate_plain(CUdeviceptr *ptr, size_t size, bool on_device) {
   int device = on_device ? context->device : kHost;
   if (on_device && !take_after_trimming(device, counted(size), nullptr))
     return CUDA_ERROR_OUT_OF_MEMORY;
-  *ptr = state().plain.take(size);
+  *ptr = state().plain.take(size, on_device || size < kHostPage ? 1 : kHostPage);
   if (!*ptr) {
     if (on_device) release_to_device(device, counted(size));
     return CUDA_ERROR_OUT_OF_MEMORY;
@@ -64,11 +65,6 @@ CUresult free_plain(CUdeviceptr address) {
 
 bool is_allocated(CUdeviceptr address) { return containing(address); }
 
-bool is_in_host_pool(CUdeviceptr address) {
-  const auto *found = containing(address);
-  return found && found->second.pool && found->second.pool->on_node;
-}
-
 bool overruns(CUdeviceptr address, size_t size) {
   const auto *found = containing(address);
   return found && address + size > found->first + found->second.size;
@@ -86,8 +82,7 @@ void use(const Stream &stream, Step step, CUdeviceptr address, size_t size, Acce
 
 void require_peer_access(const Stream &stream, CUdeviceptr address) {
   const Allocation &target = containing(address)->second;
-  bool elsewhere =
-      target.device == kHost ? target.pool && target.pool->on_node : target.device != stream.device;
+  bool elsewhere = target.device != kHost && target.device != stream.device;
   if (target.pool && elsewhere && !target.pool->peers.count(stream.device)) {
     violation("device %d has no access to %#llx", stream.device, address);
   }
@@ -172,6 +167,7 @@ CUresult cuMemHostAlloc(void **ptr, size_t size, unsigned) {
   FAKE_TRY(require_relaxed());
   CUdeviceptr address = 0;
   FAKE_TRY(allocate_plain(&address, size, false));
+  state().allocations[address].pinned = true;
   *ptr = reinterpret_cast<void *>(address);
   return CUDA_SUCCESS;
 }
@@ -199,7 +195,7 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
   } else if (which == CU_POINTER_ATTRIBUTE_BUFFER_ID) {
     *static_cast<unsigned long long *>(value) = allocation.id;
   } else if (which == 2) {  // whether it is on the host or on a device
-    *static_cast<int *>(value) = allocation.pool && allocation.pool->on_node ? 1 : 2;
+    *static_cast<int *>(value) = allocation.pinned ? 1 : 2;
   } else if (which == 3) {  // the address on the device
     *static_cast<CUdeviceptr *>(value) = address;
   } else if (which == 17) {

@@ -25,8 +25,7 @@ struct CUmemPoolHandle_st {
       : cap(most), arena(2 * (most ? most : fake::settings().capacity)) {}
 
   int device = 0;
-  bool managed = false;  // or on the host: either way it takes none of the device
-  bool on_node = false;
+  bool managed = false;  // so it takes none of the device
   bool exportable = false;
   bool exported = false;
   int imported_from = -1;  // the descriptor of another process's pages
@@ -52,6 +51,7 @@ struct Allocation {
   unsigned long long id = 0;
   History history;
   std::optional<ForeignPages> foreign = {};
+  bool pinned = false;
 };
 
 using Allocations = std::map<uint64_t, Allocation>;

@@ -205,7 +205,6 @@ void release_to_device(int device, uint64_t size);
 bool overruns(CUdeviceptr address, size_t size);
 bool is_allocated(CUdeviceptr address);
 // A typed copy refuses such memory as its device side.
-bool is_in_host_pool(CUdeviceptr address);
 enum class Access { kRead, kWrite };
 // Checks the order of the stream's `step` against earlier uses of the bytes, and records it.
 void use(const Stream &stream, Step step, CUdeviceptr address, size_t size, Access access);

@@ -247,17 +247,10 @@ CUresult cuMemPoolCreate(CUmemoryPool *created, const CUmemPoolProps *props) {
   if (cap && settings().version < 12020) return kInvalidValue;
   const char *exports = getenv("FAKE_CUDA_EXPORTS");
   if (props->handleTypes && exports && *exports == '0') return kNotSupported;
-  bool on_node = static_cast<int>(props->location.type) == 3;
-  Pool &pool = state().pools.emplace_back(on_node ? 4 * settings().capacity : cap);
+  Pool &pool = state().pools.emplace_back(cap);
   pool.device = props->location.id;
   pool.managed = props->allocType != CU_MEM_ALLOCATION_TYPE_PINNED;
   pool.exportable = props->handleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-  if (on_node) {
-    const char *node_mib = getenv("FAKE_CUDA_NODE_MIB");
-    pool.managed = pool.on_node = true;
-    pool.device = kHost;
-    pool.cap = node_mib ? strtoull(node_mib, nullptr, 10) << 20 : 0;
-  }
   *created = &pool;
   return CUDA_SUCCESS;
 }
@@ -283,7 +276,7 @@ CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute,
 CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc *access, size_t count) {
   FAKE_CALL(11020);
   FAKE_TRY(require_relaxed());
-  if (!settings().peers && !pool->on_node) return kInvalidDevice;
+  if (!settings().peers) return kInvalidDevice;
   FAKE_TRY(state().access_refusal);
   for (size_t i = 0; i < count; i++) pool->peers.insert(access[i].location.id);
   return CUDA_SUCCESS;

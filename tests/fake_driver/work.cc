@@ -75,30 +75,22 @@ CUresult cuMemsetD32Async(CUdeviceptr address, unsigned value, size_t count, CUs
 
 CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
   FAKE_CALL_BEHIND_FREES(0);
-  if (is_in_host_pool(from) || is_in_host_pool(to)) return kInvalidValue;
   return copy(to, from, size, stream, true);
 }
 
 CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t size, CUstream handle) {
   FAKE_CALL_BEHIND_FREES(0);
-  return is_in_host_pool(to) ? kInvalidValue : upload(to, from, size, handle);
-}
-
-extern "C" CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
-  FAKE_CALL_BEHIND_FREES(0);
-  if (!is_allocated(from)) return upload(to, reinterpret_cast<const void *>(from), size, stream);
-  return copy(to, from, size, stream, is_allocated(to));
+  return upload(to, from, size, handle);
 }
 
 extern "C" CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *on_device, void *on_host, unsigned) {
   FAKE_CALL(0);
   *on_device = reinterpret_cast<CUdeviceptr>(on_host);
-  return is_in_host_pool(*on_device) ? kInvalidValue : CUDA_SUCCESS;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream stream) {
   FAKE_CALL_BEHIND_FREES(0);
-  if (is_in_host_pool(from)) return kInvalidValue;
   return copy(reinterpret_cast<CUdeviceptr>(to), from, size, stream, false);
 }
 

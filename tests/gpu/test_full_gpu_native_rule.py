@@ -169,7 +169,7 @@ def test_cupy_and_torch_take_each_others_pinned_memory(torch, cupy, shared):
 
     unipool.trim()
     before = unipool.stats("host").reserved
-    size = 256 * MiB + 1
+    size = 256 * MiB
     torch.empty(size, dtype=torch.uint8, pin_memory=True)
     array = cupyx.empty_pinned(size, "uint8")
     assert unipool.stats("host").frameworks.get("cupy", 0) >= size * shared

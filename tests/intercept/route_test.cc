@@ -66,21 +66,6 @@ TEST_F(Routed, StreamOrderedCallsUseTheCache) {
   EXPECT_EQ(fake_cuda_calls("cuMemAllocAsync"), 0U);
 }
 
-TEST_F(Routed, PinnedMemoryServesAsADevices) {
-  void *pinned = nullptr;
-  CUdeviceptr found = 0;
-  MUST(unipool_host_alloc(&pinned, kKiB));
-  auto device_pointer =
-      from_driver<CUresult (*)(CUdeviceptr *, void *, unsigned)>("cuMemHostGetDevicePointer_v2");
-  MUST(device_pointer(&found, pinned, 0));
-  EXPECT_EQ(found, address(pinned));
-  unsigned seven = 7;
-  MUST(cuMemcpyHtoDAsync_v2(found, &seven, sizeof seven, a));
-  void *on_device = alloc(kKiB, a);
-  copy(on_device, pinned, a);
-  EXPECT_EQ(get(on_device, a) + get(pinned, a), 14U);
-}
-
 TEST_F(Routed, NoAddressIsOneThatTheDriverWouldFree) {
   for (size_t size : {size_t{1}, kMiB, 100 * kMiB}) {
     unipool_location found;

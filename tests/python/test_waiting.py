@@ -1,5 +1,6 @@
 """A request that is out of memory, or a trim, waits for the GPU without stopping Python."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -40,7 +41,7 @@ def torch_storage():
 def trim():
     """The host pool has a wait of its own, which the same Ctrl-C must prevent."""
     use_device()
-    pinned.free(pinned.allocate(MiB, 0, pinned.AFTER_ALL_WORK, 0))
+    _core.library.unipool_adapter_host_drop(ctypes.c_void_p(pinned.allocate(MiB, 0, 0)))
     return unipool.trim
 
 

@@ -44,15 +44,6 @@ unipool_status free_pinned(void *ptr, Named stream) {
   return unipool_host_free(ptr, stream.handle);
 }
 
-unipool_status allocate_pinned_untracked(void **ptr, size_t size, Named stream,
-                                         unipool_owner owner) {
-  return unipool_adapter_host_alloc(ptr, size, owner, UNIPOOL_REUSE_AFTER_MARKER, stream.device);
-}
-
-unipool_status drop_pinned(void *ptr, Named) {
-  return unipool_adapter_host_drop(ptr) ? UNIPOOL_OK : UNIPOOL_INVALID_POINTER;
-}
-
 }  // namespace
 
 const std::vector<BlockKind> &block_kinds() {
@@ -61,7 +52,6 @@ const std::vector<BlockKind> &block_kinds() {
       {Rule::kNamedStreams, false, true, 7, allocate_in_c, record, free_in_c},
       {Rule::kWholeDevice, true, true, 1, allocate_streamless, record, free_streamless},
       {Rule::kNamedStreams, true, false, 3, allocate_pinned, record, free_pinned},
-      {Rule::kWholeDevice, true, false, 1, allocate_pinned_untracked, record, drop_pinned},
   };
   return *kinds;
 }

@@ -144,6 +144,9 @@ def pinned(bench: Bench, workers: list[Worker]) -> None:
     for row, turns in (
         ("in_turn", 1),
         ("ragged", 1),
+        ("checkpoint", 1),
+        ("copies", 2 * bench.rounds),
+        ("reuse", 10 * bench.rounds),
         ("torch_pair", 10 * bench.rounds),
         ("cupy_pair", 10 * bench.rounds),
     ):

@@ -202,14 +202,6 @@ unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_lookup *looku
   return block;
 }
 
-bool unipool_heap_is_outgrown(unipool_heap *heap, const unipool_lookup *lookup) {
-  lock(heap);
-  const unipool_block *block = best_fit(own_list(lookup), UNIPOOL_SPLIT, lookup->size / 2);
-  while (block && block->size != block->segment->size) block = unipool_list_next(block);
-  unlock(heap);
-  return block;
-}
-
 static void count_segment(unipool_heap *heap, const unipool_segment *segment, uint64_t sign) {
   UNIPOOL_BUMP(heap->segment_count, sign);
   if (segment->size > UNIPOOL_LARGEST_EXPORT) UNIPOOL_BUMP(heap->too_large_to_export, sign);

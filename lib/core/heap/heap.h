@@ -70,10 +70,6 @@ typedef enum unipool_reach {
 unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_lookup *lookup,
                                  unipool_reach reach);
 
-/* Whether the request's own free list has an empty segment that is too small for it, but at least
- * half of it. */
-bool unipool_heap_is_outgrown(unipool_heap *heap, const unipool_lookup *lookup);
-
 /* Adds a new segment and takes from it. NULL, with nothing added, if the host is out of memory. No
  * other stream gets the rest of a segment that is `confined`. */
 unipool_block *unipool_heap_grow(unipool_heap *heap, const unipool_segment *described,

@@ -14,8 +14,9 @@ static size_t shared_segment_size(const unipool_pool_state *pool, size_t size) {
 /* A lone block under a granule could keep two granules reserved. So where the pool would grow, it
  * gets a segment with room for more of its size. */
 static bool shares_a_segment(const unipool_pool_state *pool, size_t size) {
+  if (pool->memory.on_the_host && !pool->settings.limit) return size <= UNIPOOL_LARGEST_SMALL;
   if (size <= UNIPOOL_LARGEST_MEDIUM) return true;
-  if (size >= UNIPOOL_GRANULE || pool->memory.on_the_host || !pool->memory.pool) return false;
+  if (size >= UNIPOOL_GRANULE || !pool->memory.pool) return false;
   unipool_totals totals = unipool_memory_totals(&pool->memory);
   return totals.reserved - totals.used < 2 * UNIPOOL_GRANULE;
 }
@@ -48,11 +49,6 @@ static unipool_segment preferred_segment(unipool_pool_state *pool, const unipool
   if (shares_a_segment(pool, lookup->size)) {
     segment.size = shared_segment_size(pool, lookup->size);
     segment.kind = unipool_segment_kind_for(lookup->size);
-  } else if (pool->memory.on_the_host && !pool->settings.limit &&
-             unipool_heap_is_outgrown(&pool->heap, lookup)) {
-    /* Rising sizes would each leave behind a pinned segment that cannot be freed yet. */
-    segment.size = (size_t)1 << unipool_ceil_log2(lookup->size);
-    segment.kind = UNIPOOL_SPLIT;
   }
   return segment;
 }
@@ -88,8 +84,7 @@ static bool has_room(const unipool_pool_state *pool, unipool_totals totals, size
   if (!growth) return true;
   if (effort != UNIPOOL_LAST_TRY && totals.reserved + growth > most_reserved(pool)) return false;
   if (memory->managed || growth <= unipool_memory_room(memory)) return true;
-  return effort == UNIPOOL_LAST_TRY &&
-         (!memory->pool || memory->on_the_host || plain_memory_fits(growth));
+  return effort == UNIPOOL_LAST_TRY && (!memory->pool || plain_memory_fits(growth));
 }
 
 static void undo(unipool_pool_state *pool, unipool_confined *own, const unipool_segment *segment) {

@@ -40,25 +40,13 @@ static uint64_t note_use(idle_watch *idle, uint64_t used, uint64_t period) {
   return used;
 }
 
-/* Gives the period, or 0, and what the pool is to keep. The host pool has a bound of its own. */
-static uint64_t idle_policy(const unipool_pool_state *pool, unipool_totals totals, uint64_t *keep) {
-  uint64_t period = unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
-  const unipool_memory *memory = &pool->memory;
-  *keep = memory->on_the_host ? 0 : unipool_option_bytes(UNIPOOL_OPTION_RESERVE, memory->total);
-  if (!memory->on_the_host || period - 1 < UNIPOOL_HOST_IDLE_PERIOD) return period;
-  uint64_t allowed = totals.used + memory->total / UNIPOOL_HOST_IDLE_PART;
-  if (totals.reserved <= allowed + UNIPOOL_GRANULE) return period;
-  *keep = allowed;
-  return UNIPOOL_HOST_IDLE_PERIOD;
-}
-
 /* Trims the part of the pool that has not been needed for the `idle_release` period. */
 static void trim_unneeded(unipool_pool_state *pool, idle_watch *idle) {
   unipool_totals totals = unipool_memory_totals(&pool->memory);
   uint64_t used = unipool_max(totals.used, atomic_exchange(&pool->slow_path.most_used, 0) +
                                                unipool_memory_outside(&pool->memory, totals));
-  uint64_t keep;
-  uint64_t period = idle_policy(pool, totals, &keep);
+  uint64_t keep = unipool_option_bytes(UNIPOOL_OPTION_RESERVE, pool->memory.total);
+  uint64_t period = unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
   if (!period || !idle->part_began) {
     *idle = (idle_watch){{totals.reserved}, period ? unipool_now() : 0};
     return;
@@ -101,7 +89,7 @@ static void release_idle_memory(unipool_pool_state *pool) {
 static void tick(unipool_pool_state *pool, watch *state, bool only_samples) {
   if (!only_samples) merge_bins(pool, state);
   bool releases = !only_samples && has_memory_to_release(pool);
-  bool trims = pool->memory.on_the_host || unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
+  bool trims = unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
   if (!trims) state->idle.part_began = 0;
   unipool_scope scope;
   if (!(releases || trims || unipool_trace_is_on()) || !unipool_background_enter(pool, &scope))

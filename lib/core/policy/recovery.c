@@ -163,8 +163,7 @@ unipool_status unipool_recovery_trim(unipool_pool_state *pool, bool *interrupted
   unipool_wait_result waited = wait_and_release(pool, SIZE_MAX, unipool_deadline(UINT64_MAX));
   CUresult result = waited.result;
   *interrupted = waited.interrupted;
-  /* Natively, freeing pinned memory waits for kernels that nobody has recorded. */
-  if (!result || !pool->memory.on_the_host) UNIPOOL_TRY(unipool_trim_to(pool, 0));
+  UNIPOOL_TRY(unipool_trim_to(pool, 0));
   if (!result) trim_for_unrouted(pool);
   return result == CUDA_ERROR_NOT_READY ? UNIPOOL_OK
                                         : unipool_driver_status(result, "waiting for the device");

@@ -10,7 +10,7 @@
 #include "lib/core/support/tuning.h"
 
 /* A pool takes twice its size in addresses, and as many must remain for the program. */
-bool unipool_has_addresses_for_pools(uint64_t bytes) {
+static bool has_addresses_for_pools(uint64_t bytes) {
   struct rlimit limit;
   if (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur == RLIM_INFINITY) return true;
   void *trial =
@@ -21,7 +21,7 @@ bool unipool_has_addresses_for_pools(uint64_t bytes) {
 /* The default pool takes its share too. 0 if there are too few addresses even for one device. */
 static size_t largest_pool(uint64_t total) {
   size_t devices = UNIPOOL_DEVICES_OF_ADDRESSES;
-  while (devices && !unipool_has_addresses_for_pools((devices + 1) * total)) devices /= 2;
+  while (devices && !has_addresses_for_pools((devices + 1) * total)) devices /= 2;
   return unipool_round_up(devices * total, UNIPOOL_GRANULE);
 }
 

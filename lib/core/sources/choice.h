@@ -10,9 +10,6 @@ unipool_status unipool_memory_open(unipool_memory *memory, const unipool_device 
 /* Tests confinement on a temporary pool, and sets `confines`. Needs a scope, and free memory. */
 void unipool_memory_test_confinement(unipool_memory *memory);
 
-/* Whether `ulimit -v` allows pools that can hold so much in all. */
-bool unipool_has_addresses_for_pools(uint64_t bytes);
-
 /* Whether the device supports pools, and the process has addresses for them. */
 CUresult unipool_device_has_pools(int ordinal, uint64_t total, int *has_pools);
 

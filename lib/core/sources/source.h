@@ -37,7 +37,7 @@ struct unipool_memory;
 /* Both functions need a scope, and get one of the device's own streams. Each keeps the pool's count
  * of the bytes that it has handed out. */
 typedef struct unipool_source {
-  /* Fills in the address. It may enlarge the segment, or leave the request to another source. */
+  /* Fills in the address. It may resize the segment, as long as the request fits. */
   CUresult (*allocate)(struct unipool_memory *memory, unipool_segment *segment, CUstream stream);
   /* On failure the caller still has the segment. */
   CUresult (*free)(struct unipool_memory *memory, const unipool_segment *segment, CUstream stream);

@@ -82,15 +82,6 @@
  * collective libraries take about that. */
 #define UNIPOOL_ROOM_TO_START (1536 * UNIPOOL_MIB)
 
-/* The host pool */
-
-/* Idle pinned memory past this part of the RAM is trimmed at once. */
-#define UNIPOOL_HOST_MOST_IDLE_PART 2
-/* Past this part, it is trimmed after an idle period. Pinning takes half a second a GiB, so a step
- * that reuses it must not lose it. */
-#define UNIPOOL_HOST_IDLE_PART 16
-#define UNIPOOL_HOST_IDLE_PERIOD (10 * UNIPOOL_SECOND)
-
 /* The monitor */
 
 #define UNIPOOL_TICK (100 * UNIPOOL_MILLISECOND)

@@ -25,6 +25,23 @@ def test_a_script_gets_no_thread_to_watch_for_a_prompt(by_default):
     assert output(program(source)) == "1\n"
 
 
+def test_looking_for_the_prompt_keeps_no_array_alive(by_default):
+    source = """
+        import gc, sys, threading, weakref
+        from unipool import _prompt
+        def step():
+            activations = set()
+            look = threading.Thread(target=_prompt._is_waiting)
+            look.start()
+            look.join()
+            return weakref.ref(activations)
+        gc.disable()
+        sys.ps1 = ">>> "
+        print(step()())
+        """
+    assert output(program(source)) == "None\n"
+
+
 JOB = f"""{PRELUDE}
 import asyncio, pathlib
 

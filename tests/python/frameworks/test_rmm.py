@@ -7,12 +7,15 @@ import sys
 import warnings
 
 import pytest
-from helpers import MiB
+from cupy_on_fake_driver import new_stream
+from helpers import MiB, use_device
+from native_rule import Gate
 from versions import on_each
 
 import unipool
 from unipool import _core
 from unipool.intercept import routing
+from unipool.interop import borrows
 
 SUPPORTED = ("rmm-cu12-25.[4-9].*", "rmm-cu12-25.1?.*", "rmm-cu12-26.*")
 
@@ -60,6 +63,21 @@ def test_a_view_that_cannot_be_made_fails_no_allocation(release):
     with pytest.warns(unipool.SharingWarning, match="rmm is not in the shared pool"):
         assert rmm.mr.get_per_device_resource(0).allocate(MiB)
     assert type(rmm.mr.get_per_device_resource(0)) is rmm.mr.CudaMemoryResource
+
+
+@on_each(SUPPORTED[-1])
+def test_the_first_block_waits_for_another_frameworks_stream(release):
+    unipool.install()
+    import rmm
+
+    use_device()
+    rmm.mr.CudaAsyncViewMemoryResource = lambda _: rmm.mr.CudaMemoryResource()
+    resource, side = rmm.mr.get_per_device_resource(0), new_stream()
+    borrows.stream_made(side, _core.owner("torch"), True)
+    address = resource.allocate(MiB)
+    with Gate(side):
+        resource.deallocate(address, MiB)
+        assert resource.allocate(MiB) != address
 
 
 @on_each("rmm-cu12-25.2.*")

@@ -12,6 +12,7 @@ import rmm
 
 from .. import _core
 from ..intercept import routing
+from ..interop import borrows
 from ._problems import NotShared, Reporting
 
 # Asking the driver would start CUDA too. Under WSL there are no such files.
@@ -46,7 +47,9 @@ def _allocate(size: int, stream: Any) -> int:
                 _core.library.unipool_adapter_name_unrouted(b"rmm")
         if _ours[device] is _placeholder:
             rmm.mr.set_per_device_resource(device, rmm.mr.CudaMemoryResource())
-    return _core.allocate(size, _core.owner("rmm"), _handle(stream))
+    address = _core.allocate(size, _core.owner("rmm"), _handle(stream))
+    borrows.lend(address, borrows.ITS_OWNER)  # as routing does for the later ones
+    return address
 
 
 def _free(address: int, size: int, stream: Any) -> None:
@@ -69,7 +72,7 @@ def attach() -> None:
             "remove the call to rmm.reinitialize or set_current_device_resource",
         )
     # Several of its libraries have a CUDA runtime of their own.
-    routing.route("rmm", ["librmm", *routing.files_of("rmm")], routing.FRAMEWORK)
+    routing.route("rmm", ["librmm", *routing.files_of("rmm")], routing.LENDING_FRAMEWORK)
     for device in DEVICES:
         _place(device, _placeholder)
 

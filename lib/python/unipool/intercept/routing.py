@@ -10,7 +10,7 @@ from .._core import last_error, library
 from . import retry
 
 # The values of unipool_route_kind, which route.h explains.
-GENERAL, FRAMEWORK, CAPPED_FRAMEWORK = range(3)
+GENERAL, FRAMEWORK, CAPPED_FRAMEWORK, LENDING_FRAMEWORK = range(4)
 RUNTIME, BINDINGS = LIBRARIES = ("cudart", "cuda.bindings")
 # A PyTorch that is excluded allocates through the shared runtime, and is to be left alone.
 _EXCLUDE_THE_RUNTIME = {RUNTIME, "torch"}
