@@ -7,8 +7,9 @@
 /* Whole blocks of this size fill it. Under a limit it is smaller. */
 static size_t shared_segment_size(const unipool_pool_state *pool, size_t size) {
   uint64_t share = pool->settings.limit / UNIPOOL_SHARED_SEGMENTS_PER_LIMIT;
-  if (pool->settings.limit && share < UNIPOOL_GRANULE) return unipool_max(share / size, 1) * size;
-  return size <= UNIPOOL_LARGEST_SMALL ? UNIPOOL_GRANULE : unipool_round_up(UNIPOOL_GRANULE, size);
+  uint64_t step = unipool_memory_is_mapped(&pool->memory) ? UNIPOOL_PAGE : UNIPOOL_GRANULE;
+  if (pool->settings.limit && share < step) return unipool_max(share / size, 1) * size;
+  return size <= UNIPOOL_LARGEST_SMALL ? step : unipool_round_up(step, size);
 }
 
 /* A lone block under a granule could keep two granules reserved. So where the pool would grow, it
