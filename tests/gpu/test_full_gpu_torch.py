@@ -1,4 +1,4 @@
-"""What PyTorch can do only if nothing is held twice. Both pass on the native allocator too."""
+"""What PyTorch can do only if nothing is held twice. All pass on the native allocator too."""
 
 import runpy
 import sys
@@ -16,6 +16,20 @@ def test_a_model_of_more_than_half_the_gpu_is_sent(shared, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [path, "exported" if shared else "native", "full-gpu"])
     runpy.run_path(path, run_name="__main__")
     assert "passed" in capsys.readouterr().out
+
+
+def test_a_capture_gets_the_memory_that_another_framework_has_freed(torch, cupy, shared):
+    size, graph = torch.cuda.mem_get_info()[1] * 6 // 10, torch.cuda.CUDAGraph()
+    source = torch.full((MiB,), 3, dtype=torch.uint8, device="cuda")
+    cupy.empty(size, "uint8")[:MiB] = 2
+    if not shared:
+        cupy.get_default_memory_pool().free_all_blocks()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()  # torch.cuda.graph would trim the pool first
+        result = torch.empty(size, dtype=torch.uint8, device="cuda")[:MiB].copy_(source)
+        graph.capture_end()
+    graph.replay()
+    assert result.cpu().eq(3).all()
 
 
 def test_a_dead_graphs_memory_goes_to_the_next_framework(torch, cupy, shared):

@@ -106,7 +106,7 @@ def test_a_graph_keeps_the_expandable_segments_that_were_asked_for(torch, shared
     if shared:
         assert unipool.stats().frameworks["torch"] >= start + 128 * MiB
         del graph
-        torch.cuda.empty_cache()  # as natively, a dead graph's own segments stay until then
+        torch.cuda.empty_cache()
         assert 64 * MiB <= unipool.stats().frameworks["torch"] - start < 128 * MiB
         del result
         torch.cuda.empty_cache()

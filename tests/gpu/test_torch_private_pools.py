@@ -110,11 +110,9 @@ def torchs_bytes():
     return unipool.stats().frameworks["torch"]
 
 
-def release_plain_pools(torch):
-    """Before 2.8 a graph's memory is plain. As natively, it stays until the cache is emptied."""
-    if torch.__version__ < "2.8":
-        gc.collect()
-        torch.cuda.empty_cache()
+def empty_cache(torch):
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture
@@ -123,22 +121,44 @@ def ours(shared):
         pytest.skip("only unipool does this")
 
 
+def test_a_graphs_tensor_has_an_ordinary_ipc_handle(torch):
+    """An inference server's own all-reduce asks for one after each capture."""
+    runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.partition('.')[0]}")
+    _graph, tensor = captured(torch, 64 * MiB)
+    handle = ctypes.create_string_buffer(64)
+    assert runtime.cudaIpcGetMemHandle(handle, ctypes.c_void_p(tensor.data_ptr())) == 0
+
+
 @pytest.mark.parametrize("last", ["graph", "tensor"])
 def test_a_graphs_memory_is_counted_until_it_and_its_tensors_have_died(torch, ours, last):
     block(torch, 1)
     parts = dict(zip(["graph", "tensor"], captured(torch, 128 * MiB), strict=True))
-    in_pool = _core.pool_of(parts["tensor"].data_ptr()) == unipool.pool_handle()
-    assert in_pool == (torch.__version__ >= "2.8")
     segments = torch.cuda.memory_snapshot()
     assert sum(segment["total_size"] for segment in segments) == torch.cuda.memory_reserved()
+    empty_cache(torch)
     held, reserved = torchs_bytes(), unipool.stats().reserved
     parts = parts[last]
+    empty_cache(torch)
     assert torchs_bytes() > held - MiB > 127 * MiB
     del parts
-    release_plain_pools(torch)
+    empty_cache(torch)
     assert torchs_bytes() <= held - 128 * MiB
-    unipool.trim()
-    assert unipool.stats().reserved <= reserved - 96 * MiB
+    assert unipool.stats().reserved <= reserved - 128 * MiB
+
+
+def test_a_dead_graphs_memory_makes_room_for_another_owner(torch, ours):
+    graph, tensor = captured(torch, 256 * MiB)
+    empty_cache(torch)
+    held = torchs_bytes()
+    unipool.install(limit=unipool.stats().reserved + 32 * MiB)
+    try:
+        with pytest.raises(MemoryError, match="UNIPOOL_LIMIT"):
+            _core.allocate(256 * MiB, 0, None)
+        del graph, tensor
+        _core.free(_core.allocate(256 * MiB, 0, None), None)
+    finally:
+        unipool.install(limit=0)
+    assert torchs_bytes() <= held - 256 * MiB
 
 
 def test_graphs_share_a_pool_until_the_last_has_died(torch):
@@ -163,7 +183,7 @@ def test_a_graph_may_die_while_another_is_captured(torch, shared):
     graph.replay()
     assert result.cpu().equal(torch.arange(9))
     del graph, result
-    release_plain_pools(torch)
+    empty_cache(torch)
     assert not shared or torchs_bytes() <= held - 60 * MiB
 
 
@@ -190,14 +210,6 @@ def test_an_output_of_a_compiled_function_outlives_its_graphs(torch, shared):
     held = shared and torchs_bytes()
     torch.cuda.empty_cache()
     assert not shared or torchs_bytes() <= held - 32 * MiB
-
-
-def test_a_dead_pool_that_was_kept_makes_room_within_the_fraction(torch):
-    with capped(torch, 192 * MiB):
-        graph, tensor = captured(torch, 128 * MiB)
-        torch._C._cuda_getCheckpointState(0, graph.pool())
-        del graph, tensor
-        assert block(torch, 128 * MiB).data_ptr()
 
 
 def test_a_graph_goes_on_using_the_workspace_of_an_earlier_one_that_has_died(torch):
@@ -237,6 +249,16 @@ def in_a_mem_pool(torch):
     return torch.cuda.use_mem_pool(torch.cuda.MemPool())
 
 
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, in_a_mem_pool])
+def test_a_dead_graphs_memory_makes_room_within_the_fraction(torch, shared, scope):
+    if scope is in_a_mem_pool:
+        needs(torch, "2.8" if shared else "2.16")  # older ones free nothing inside a MemPool
+    with capped(torch, 192 * MiB):
+        captured(torch, 128 * MiB)
+        with scope(torch):
+            assert block(torch, 128 * MiB).data_ptr()
+
+
 @pytest.mark.parametrize("scope", [in_a_graph, in_a_mem_pool])
 def test_private_pools_count_in_the_fraction(torch, shared, scope):
     if scope is in_a_graph and not shared:
@@ -252,8 +274,7 @@ def test_private_pools_count_in_the_fraction(torch, shared, scope):
 
 @pytest.mark.parametrize("scope", [in_a_graph, in_a_mem_pool])
 def test_private_pools_count_in_the_limit_and_take_the_caches_place(torch, ours, scope):
-    gc.collect()
-    torch.cuda.empty_cache()
+    empty_cache(torch)
     unipool.install(limit=unipool.stats().reserved + 256 * MiB)
     try:
         with scope(torch):
@@ -354,15 +375,3 @@ def test_a_graph_dies_without_waiting_for_a_stream(torch, shared, recorded):
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     assert not shared or torchs_bytes() <= held - 64 * MiB
-
-
-def test_a_dead_graphs_tensor_may_be_dropped_in_a_callback(torch, shared):
-    needs(torch, "2.8")  # plain memory may be kept a little longer
-    holder, stream = [captured(torch, 64 * MiB)[1]], torch.cuda.Stream()
-    held = shared and torchs_bytes()
-
-    let_go = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: holder.clear())
-    driver("cuLaunchHostFunc", ctypes.c_void_p(stream.cuda_stream), let_go, None)
-    stream.synchronize()
-    block(torch, torch.cuda.memory_reserved() + MiB)
-    assert not holder and (not shared or torchs_bytes() <= held - 64 * MiB)

@@ -102,6 +102,31 @@ def test_out_of_memory_releases_a_dead_graphs_memory_after_a_failed_capture(torc
     assert _core.pool_of(tensor.data_ptr()) == unipool.pool_handle()
 
 
+@pytest.mark.isolated(**torch_on_fake_driver(), FAKE_CUDA_POOLS="0")
+def test_a_capture_gets_idle_memory_that_the_driver_cannot_take_by_itself(torch):
+    source, graph = torch.arange(9).cuda(), torch.cuda.CUDAGraph()
+    torch.empty(1200 * MiB, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.mem_get_info()[0] < 1200 * MiB
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()  # torch.cuda.graph would trim the pool first
+        result = torch.empty(150 * MiB, dtype=torch.int64, device="cuda")[:9].copy_(source)
+        with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate"):
+            torch.empty(1200 * MiB, dtype=torch.uint8, device="cuda")
+        graph.capture_end()
+    torch.cuda.synchronize()
+    graph.replay()
+    assert result.cpu().equal(torch.arange(9))
+    assert torch.cuda.memory_stats()["num_ooms"] == 1
+
+
+@pytest.mark.isolated(**torch_on_fake_driver(), TMS_INIT_ENABLE="1")
+def test_torch_stays_out_when_torch_memory_saver_wants_every_tensor():
+    unipool.install()
+    with pytest.warns(unipool.SharingWarning, match="torch is not in the .*TMS_INIT_ENABLE"):
+        import torch
+    assert torch.cuda.get_allocator_backend() == "native"
+
+
 @pytest.mark.isolated(**torch_on_fake_driver(), CXX="false")
 def test_a_torch_that_the_subclass_does_not_fit_warns_once_and_allocates(tmp_path):
     unipool.install(build_dir=tmp_path)

@@ -1,6 +1,6 @@
 // PyTorch's CUDA allocator on the shared pool. Ordinary tensors are the core's blocks. Those of
 // graphs and MemPools are blocks of the native allocator, which is PyTorch's own, in segments that
-// the core provides or counts. An allocation starts at allocate(), and a free at raw_delete().
+// the core only counts. An allocation starts at allocate(), and a free at raw_delete().
 //
 // _torch_build.py compiles this folder's .cc files as one translation unit, which is faster and
 // lets calls between them be inlined. So names in their anonymous namespaces must differ.
@@ -34,11 +34,9 @@ class Allocator final : public Forwarder {
       : Forwarder(native),
         owner_(owner),
         statistics_(native),
-        pool_segments_(native, owner),
-        native_blocks_(native, owner, pool_segments_, statistics_),
+        native_blocks_(native, owner, statistics_),
         ipc_(native_blocks_, statistics_),
-        graph_pools_(native, pool_segments_, statistics_),
-        private_pools_(native, graph_pools_) {
+        private_pools_(native) {
     // With its caching off, the native allocator would pass even a graph's block to cudaFree.
     caching_ = native->isEnabled();
     native->enable(true);
@@ -114,15 +112,6 @@ class Allocator final : public Forwarder {
     private_pools_.close(device, id);
   }
 
-  void releasePool(DeviceIndex device, MempoolId_t id) override {
-    private_pools_.release(device, id);
-  }
-
-  std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t id) override {
-    graph_pools_.checkpointed({device, id});
-    return native_->getCheckpointState(device, id);
-  }
-
   CheckpointDelta setCheckpointPoolState(DeviceIndex device,
                                          std::shared_ptr<AllocatorState> state) override {
     CheckpointDelta delta = native_->setCheckpointPoolState(device, std::move(state));
@@ -185,7 +174,6 @@ class Allocator final : public Forwarder {
 
   void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
     tracked_ = true;
-    graph_pools_.keep_plain();
     native_->attachAllocatorTraceTracker(std::move(tracker));
   }
 
@@ -217,7 +205,12 @@ class Allocator final : public Forwarder {
   void free_native(void *ptr) {
     ipc_.freeing(ptr);
     native_blocks_.free(ptr);
-    private_pools_.sweep();
+  }
+
+  // Older PyTorches ask the driver for the device's size, which could break a capture.
+  double fraction_of(DeviceIndex device) {
+    c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+    return native_->getMemoryFraction(device);
   }
 
   void limit_to(double fraction, DeviceIndex device) {
@@ -239,22 +232,13 @@ class Allocator final : public Forwarder {
   }
 
   void *take(const unipool_request &request) {
-    bool caching = caching_.load(std::memory_order_relaxed);
-    PrivatePools::Destination destination = private_pools_.destination_of(request);
-    if (C10_UNLIKELY(!caching || destination != PrivatePools::kOrdinary)) {
-      prepare_for_driver(static_cast<DeviceIndex>(request.device));
-      void *ptr = caching ? take_native(request, destination == PrivatePools::kSharedSegments)
-                          : native_blocks_.take_uncached(request);
-      statistics_.missed(request.device);
-      if (!ptr) fail(request, unipool_last_error());
-      return ptr;
-    }
+    if (C10_UNLIKELY(!caching_.load(std::memory_order_relaxed) || private_pools_.serve(request)))
+      return take_native(request);
     unipool_block_info block = {unipool_adapter_try_alloc(&request), request.size, request.device,
                                 request.stream};
     if (!block.ptr) {
       prepare_for_driver(static_cast<DeviceIndex>(request.device));
       ipc_.collect();
-      private_pools_.sweep();
       unipool_status status = unipool_adapter_alloc(&block.ptr, &request);
       if (status == UNIPOOL_OUT_OF_MEMORY &&
           native_cache_shrinks(static_cast<DeviceIndex>(request.device))) {
@@ -267,16 +251,17 @@ class Allocator final : public Forwarder {
     return block.ptr;
   }
 
-  // The native allocator itself refuses a segment that would take it alone past the fraction. For
-  // its message it asks for the free memory, which could break a capture that is not relaxed.
-  void *take_native(const unipool_request &request, bool from_shared_pool) {
-    c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-    try {
-      return native_blocks_.take(request, from_shared_pool);
-    } catch (const c10::OutOfMemoryError &) {
-      statistics_.failed(request);
-      throw;
-    }
+  void *take_native(const unipool_request &request) {
+    auto device = static_cast<DeviceIndex>(request.device);
+    prepare_for_driver(device);
+    auto take_block = [&] {
+      return caching_ ? native_blocks_.take(request) : native_blocks_.take_uncached(request);
+    };
+    void *ptr = take_block();
+    if (!ptr && native_cache_shrinks(device)) ptr = take_block();
+    statistics_.missed(device);
+    if (!ptr) fail(request, unipool_last_error());
+    return ptr;
   }
 
   void prepare_for_driver(DeviceIndex device) {
@@ -291,14 +276,14 @@ class Allocator final : public Forwarder {
     // The fraction may have been set by a variable, or before this allocator was installed.
     std::atomic<bool> &fraction_read = fraction_read_.at(device);
     if (!fraction_read && !fraction_read.exchange(true)) {
-      limit_to(native_->getMemoryFraction(device), device);
+      limit_to(fraction_of(device), device);
     }
   }
 
   // Dead private pools count towards the memory fraction. The core refuses a request beyond that
   // without asking us to empty the native cache, so this does it.
   bool native_cache_shrinks(DeviceIndex device) {
-    if (native_->getMemoryFraction(device) >= 1) return false;
+    if (fraction_of(device) >= 1) return false;
     int64_t before = native_->getDeviceStats(device).reserved_bytes[0].current;
     try_to_empty_native_cache();
     return native_->getDeviceStats(device).reserved_bytes[0].current < before;
@@ -347,10 +332,8 @@ class Allocator final : public Forwarder {
   std::atomic<bool> tracked_{false};
   std::array<std::atomic<bool>, UNIPOOL_MAX_DEVICES> fraction_read_{};
   Statistics statistics_;
-  PoolSegments pool_segments_;
   NativeBlocks native_blocks_;
   Ipc ipc_;
-  GraphPools graph_pools_;
   PrivatePools private_pools_;
 };
 

@@ -2,11 +2,8 @@
 
 namespace unipool {
 
-void *NativeBlocks::take(const unipool_request &request, bool from_shared_pool) {
-  void *ptr = pool_segments_.provide_for([&] {
-    return from_shared_pool ? native_->raw_alloc_with_stream(request.size, request.stream)
-                            : plain_segments_.take(request);
-  });
+void *NativeBlocks::take(const unipool_request &request) {
+  void *ptr = plain_segments_.take(request);
   statistics_.native_changed(request.device);
   return ptr;
 }

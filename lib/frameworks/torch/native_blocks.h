@@ -12,16 +12,10 @@ namespace unipool {
 
 class NativeBlocks {
  public:
-  NativeBlocks(CUDAAllocator *native, unipool_owner owner, PoolSegments &pool_segments,
-               Statistics &statistics)
-      : native_(native),
-        plain_segments_(native, owner),
-        pool_segments_(pool_segments),
-        statistics_(statistics) {}
+  NativeBlocks(CUDAAllocator *native, unipool_owner owner, Statistics &statistics)
+      : native_(native), plain_segments_(native, owner), statistics_(statistics) {}
 
-  // `from_shared_pool` promises that a new segment will come from PoolSegments. Otherwise it may
-  // come from either source, since several private pools can be open at once.
-  void *take(const unipool_request &request, bool from_shared_pool);
+  void *take(const unipool_request &request);
 
   // Only from the segments that the native allocator has already.
   void *take_cached(const unipool_request &request);
@@ -38,7 +32,6 @@ class NativeBlocks {
  private:
   CUDAAllocator *const native_;
   PlainSegments plain_segments_;
-  PoolSegments &pool_segments_;
   Statistics &statistics_;
   std::mutex lock_;
   std::unordered_set<void *> uncached_;

@@ -12,10 +12,10 @@ namespace unipool {
 void PrivatePools::open(DeviceIndex device, MempoolId_t id, Filter filter) {
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device).stream();
   bool for_capture = !filter(stream) || is_capturing(stream);
-  bool from_shared_pool = graphs_.open({device, id}, filter, for_capture);
+  native_->beginAllocateToPool(device, id, filter);
   std::lock_guard<std::mutex> held(lock_);
   abandoned_.erase({device, id});
-  open_.push_back({{device, id}, std::move(filter), stream, for_capture, from_shared_pool});
+  open_.push_back({{device, id}, std::move(filter), stream, for_capture});
   if (for_capture) note_capture(stream, true);
   open_count_++;
 }
@@ -34,13 +34,6 @@ void PrivatePools::close(DeviceIndex device, MempoolId_t id) {
   }
   held.unlock();
   native_->endAllocateToPool(device, id);
-  sweep();
-}
-
-void PrivatePools::release(DeviceIndex device, MempoolId_t id) {
-  native_->releasePool(device, id);
-  graphs_.released({device, id});
-  sweep();
 }
 
 void PrivatePools::close_failed_capture() {
@@ -56,11 +49,6 @@ void PrivatePools::close_failed_capture() {
   close(pool.first, pool.second);
   held.lock();
   abandoned_.insert(pool);
-}
-
-// The native allocator frees no segment while a pool is open.
-void PrivatePools::sweep() {
-  if (graphs_.sweep_due() && !open_count_) graphs_.sweep();
 }
 
 void PrivatePools::set_use_on_oom(DeviceIndex device, MempoolId_t id, bool use) {
@@ -85,15 +73,11 @@ void *PrivatePools::take_on_oom(int device, c10::function_ref<void *()> take) {
   return nullptr;
 }
 
-PrivatePools::Destination PrivatePools::ask_filters(const unipool_request &request) {
-  Destination found = kOrdinary;
+bool PrivatePools::any_accepts(const unipool_request &request) {
   std::lock_guard<std::mutex> held(lock_);
-  for (const OpenPool &each : open_) {
-    if (each.pool.first != request.device || !each.filter(request.stream)) continue;
-    if (!each.from_shared_pool) return kAnySegments;
-    found = kSharedSegments;
-  }
-  return found;
+  return std::any_of(open_.begin(), open_.end(), [&](const OpenPool &each) {
+    return each.pool.first == request.device && each.filter(request.stream);
+  });
 }
 
 bool PrivatePools::is_captured(cudaStream_t stream) {

@@ -3,38 +3,32 @@
 // the allocations on the streams that its filter accepts.
 #pragma once
 
+#include <atomic>
 #include <functional>
+#include <mutex>
 #include <set>
 #include <vector>
 
-#include "lib/frameworks/torch/graph_pools.h"
+#include "lib/frameworks/torch/compat.h"
 
 namespace unipool {
+
+using PrivatePool = std::pair<DeviceIndex, MempoolId_t>;
 
 class PrivatePools {
  public:
   using Filter = std::function<bool(cudaStream_t)>;
 
-  enum Destination {
-    kOrdinary,        // no private pool
-    kSharedSegments,  // a private pool whose segments come from the shared pool
-    kAnySegments      // perhaps one of plain memory
-  };
-
-  PrivatePools(CUDAAllocator *native, GraphPools &graphs) : native_(native), graphs_(graphs) {}
+  explicit PrivatePools(CUDAAllocator *native) : native_(native) {}
 
   void open(DeviceIndex device, MempoolId_t id, Filter filter);
   void close(DeviceIndex device, MempoolId_t id);
-  void release(DeviceIndex device, MempoolId_t id);
 
   // Older PyTorches leave a failed capture's pool open, and then never empty their cache again.
   void close_failed_capture();
 
-  // Releases the segments of dead graphs, if that can be done now.
-  void sweep();
-
-  Destination destination_of(const unipool_request &request) {
-    return C10_LIKELY(!open_count_) ? kOrdinary : ask_filters(request);
+  bool serve(const unipool_request &request) {
+    return C10_UNLIKELY(open_count_) && any_accepts(request);
   }
 
   bool capturing() const { return captures_; }
@@ -54,17 +48,15 @@ class PrivatePools {
     Filter filter;
     cudaStream_t stream;  // the one that was current when it opened
     bool for_capture;
-    bool from_shared_pool;
   };
 
-  Destination ask_filters(const unipool_request &request);
+  bool any_accepts(const unipool_request &request);
   bool is_captured(cudaStream_t stream);
   void note_capture(cudaStream_t stream, bool begins);
   std::vector<OpenPool>::iterator find(const PrivatePool &pool);
   std::set<PrivatePool> usable_on_oom();
 
   CUDAAllocator *const native_;
-  GraphPools &graphs_;
   std::atomic<int> open_count_{0};
   std::atomic<int> captures_{0};
   std::mutex captured_lock_;

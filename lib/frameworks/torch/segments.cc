@@ -1,26 +1,12 @@
 #include "lib/frameworks/torch/segments.h"
 
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/util/ScopeExit.h>
 
 #include "lib/frameworks/torch/counters.h"
 
 namespace unipool {
 namespace {
-
-// A segment starts this far into its block, or freeing its first tensor would free the block.
-constexpr size_t kGuard = 512;
-
-// Thrown through the native allocator when it asks for a segment that has not been prepared.
-struct SegmentWanted {
-  size_t size;
-};
-
-struct PreparedSegment {
-  void *segment = nullptr;
-  size_t size = 0;
-};
-
-thread_local PreparedSegment *prepared_segment = nullptr;  // set within provide_for
 
 // The native allocator runs its callbacks just before it grows, while nothing has changed yet.
 struct GrowthStopper : c10::FreeMemoryCallback {
@@ -41,49 +27,6 @@ size_t segment_size(size_t size) {
 
 }  // namespace
 
-// The native allocator holds its lock when it asks for a segment, and recovery from out of memory
-// may need that lock or the GIL. So its call is unwound, and made again once the segment is ready.
-void *PoolSegments::provide_for(c10::function_ref<void *()> native_call) {
-  PreparedSegment prepared;
-  PreparedSegment *outer = std::exchange(prepared_segment, &prepared);
-  auto end = c10::make_scope_exit([&] {
-    prepared_segment = outer;
-    raw_delete(prepared.segment);
-  });
-  for (;;) {
-    try {
-      return native_call();
-    } catch (const SegmentWanted &wanted) {
-      raw_delete(std::exchange(prepared.segment, nullptr));
-      prepared = {take(wanted.size), wanted.size};
-      if (!prepared.segment) return nullptr;
-    }
-  }
-}
-
-void *PoolSegments::raw_alloc(size_t size) {
-  if (!prepared_segment) return take(size);  // for a storage that is older than our allocator
-  if (!prepared_segment->segment || prepared_segment->size != size) throw SegmentWanted{size};
-  return std::exchange(prepared_segment->segment, nullptr);
-}
-
-// Newer PyTorches call this one.
-void *PoolSegments::raw_alloc_with_stream(size_t size, cudaStream_t) { return raw_alloc(size); }
-
-// The block has no stream, so it is reused only once every replay has finished.
-void PoolSegments::raw_delete(void *segment) {
-  if (segment)
-    unipool_adapter_free(static_cast<char *>(segment) - kGuard, UNIPOOL_NO_STREAM, nullptr);
-}
-
-void *PoolSegments::take(size_t size) const {
-  unipool_request request = {size + kGuard,          current_device(), UNIPOOL_NO_STREAM,
-                             UNIPOOL_STREAM_MAY_DIE, owner_,           true};
-  void *block = nullptr;
-  return found_room(unipool_adapter_alloc(&block, &request)) ? static_cast<char *>(block) + kGuard
-                                                             : nullptr;
-}
-
 void *PlainSegments::take_cached(const unipool_request &request) {
   std::call_once(started_, [&] { start(); });
   GrowthStopper::armed = true;
@@ -95,6 +38,7 @@ void *PlainSegments::take_cached(const unipool_request &request) {
   }
 }
 
+// Recovery may need the native allocator's lock or the GIL, so it runs between whole native calls.
 void *PlainSegments::take(const unipool_request &request) {
   void *ptr = take_cached(request);
   if (ptr) return ptr;
@@ -102,6 +46,8 @@ void *PlainSegments::take(const unipool_request &request) {
   unipool_request growth = request;
   growth.size = segment_size(request.size);
   take_plain(growth, [&](void **) {
+    // When it fails it asks for the free memory, which could break a capture that is not relaxed.
+    c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
     added_segments = &added;
     auto end = c10::make_scope_exit([] { added_segments = nullptr; });
     ptr = native_->raw_alloc_with_stream(request.size, request.stream);

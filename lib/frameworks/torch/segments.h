@@ -1,4 +1,5 @@
-// The two sources of the segments that the native allocator splits for graphs and MemPools.
+// The segments that the native allocator takes for graphs and MemPools, from cudaMalloc or from a
+// MemPool's own allocator. The core only counts them and holds them to its limits.
 #pragma once
 
 #include <atomic>
@@ -10,27 +11,6 @@
 
 namespace unipool {
 
-// Segments that are blocks of the shared pool. The native allocator calls this for a graph's.
-class PoolSegments final : public Forwarder {
- public:
-  PoolSegments(CUDAAllocator *native, unipool_owner owner) : Forwarder(native), owner_(owner) {}
-
-  // Runs `native_call`, an allocation by the native allocator, and provides any segment that it
-  // asks for. NULL if there is no room for one.
-  void *provide_for(c10::function_ref<void *()> native_call);
-
-  void *raw_alloc(size_t size) override;
-  void *raw_alloc_with_stream(size_t size, cudaStream_t) override;
-  void raw_delete(void *segment) override;
-
- private:
-  void *take(size_t size) const;
-
-  const unipool_owner owner_;
-};
-
-// Segments that the native allocator takes for itself, from cudaMalloc or from a MemPool's own
-// allocator. The core only counts them and holds them to its limits.
 class PlainSegments {
  public:
   struct Range {

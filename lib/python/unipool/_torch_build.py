@@ -112,8 +112,6 @@ class Torch:
             f"-DTORCH_MINOR={minor}",
             f"-D_GLIBCXX_USE_CXX11_ABI={int(self.cxx11_abi)}",
             "-DNDEBUG",
-            # Without it, an inline function says that expandable segments are off.
-            "-DPYTORCH_C10_DRIVER_API_SUPPORTED",
             f"-I{SOURCE}",
             f"-I{PACKAGE / 'include'}",
             f"-isystem{self.folder / 'include'}",

@@ -109,6 +109,11 @@ def attach() -> None:
         )
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
         raise NotShared("PYTORCH_NO_CUDA_MEMORY_CACHING is set", "use UNIPOOL_CACHE=off instead")
+    if os.environ.get("TMS_INIT_ENABLE", "").lower() in ("1", "true", "yes"):
+        raise NotShared(
+            "TMS_INIT_ENABLE is set, so torch_memory_saver needs every tensor from cudaMalloc",
+            "unset that, and make the tensors to pause inside torch_memory_saver.region()",
+        )
     if _options.get("torch") == "hooks":
         return _install_hooks()
     try:
