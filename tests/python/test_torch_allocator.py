@@ -102,7 +102,7 @@ def test_out_of_memory_releases_a_dead_graphs_memory_after_a_failed_capture(torc
     assert _core.pool_of(tensor.data_ptr()) == unipool.pool_handle()
 
 
-@pytest.mark.isolated(**torch_on_fake_driver(), FAKE_CUDA_POOLS="0")
+@pytest.mark.isolated(**torch_on_fake_driver(), UNIPOOL_POOL="mapped")
 def test_a_capture_gets_idle_memory_that_the_driver_cannot_take_by_itself(torch):
     source, graph = torch.arange(9).cuda(), torch.cuda.CUDAGraph()
     torch.empty(1200 * MiB, dtype=torch.uint8, device="cuda")
