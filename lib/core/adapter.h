@@ -100,9 +100,6 @@ UNIPOOL_API void unipool_adapter_expect_exports(void);
 /* Has it choose mapped pages from now on, as in any rank of a distributed job. `why` must last. */
 UNIPOOL_API void unipool_adapter_note_distributed(const char *why);
 
-/* Whether blocks on the device can be exported, spilled ones apart. Starts the device. */
-UNIPOOL_API bool unipool_adapter_can_export(int device);
-
 /* Whether some live block might not be exportable. Does not start CUDA. */
 UNIPOOL_API bool unipool_adapter_has_unexportable(void);
 

@@ -263,7 +263,7 @@ TEST_F(FewAddresses, ThePoolStartsSmaller) {
   leave_addresses_for(14);
   EXPECT_EQ(use_most_of_the_device(), "");
   EXPECT_EQ(unipool_get_pool(&pool, 0), UNIPOOL_OK);
-  EXPECT_TRUE(unipool_adapter_can_export(0));
+  EXPECT_FALSE(unipool_adapter_has_unexportable());
 }
 
 TEST_F(FewAddresses, PlainMemoryServesWhereNoPoolFits) {

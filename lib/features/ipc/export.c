@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "lib/core/api/inspect.h"
-#include "lib/core/api/start.h"
+#include "lib/core/policy/pool.h"
 #include "lib/core/support/message.h"
 
 _Static_assert(sizeof(CUuuid) == sizeof((unipool_export *)0)->gpu &&
@@ -77,11 +77,6 @@ unipool_status unipool_adapter_export(const void *address, unipool_export *expor
   memcpy(exported->gpu, &gpu, sizeof gpu);
   memcpy(exported->for_driver, &data, sizeof data);
   return UNIPOOL_OK;
-}
-
-bool unipool_adapter_can_export(int ordinal) {
-  unipool_pool_state *pool;
-  return !unipool_start(&pool, ordinal) && pool->memory.exportable;
 }
 
 bool unipool_adapter_has_unexportable(void) {

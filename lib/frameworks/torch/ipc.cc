@@ -16,8 +16,7 @@ bool Ipc::move_out(c10::StorageImpl &storage, c10::DeleterFnPtr deleter, unipool
   }
   c10::cuda::CUDAGuard guard(cuda(old.device));
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream().stream();
-  void *ptr =
-      native_blocks_.take({old.size, old.device, stream, UNIPOOL_STREAM_MAY_DIE, owner}, false);
+  void *ptr = native_blocks_.take({old.size, old.device, stream, UNIPOOL_STREAM_MAY_DIE, owner});
   TORCH_CHECK_WITH(OutOfMemoryError, ptr, unipool_last_error());
   c10::DataPtr moved(ptr, ptr, deleter, cuda(old.device));
   C10_CUDA_CHECK(cudaDeviceSynchronize());
