@@ -70,6 +70,33 @@ def _instantiate(graph):
     return ready.value
 
 
+def _device_count():
+    count = c_int()
+    driver("cuDeviceGetCount", byref(count))
+    return count.value
+
+
+def _can_access_peer(device, peer):
+    possible = c_int()
+    driver("cuDeviceCanAccessPeer", byref(possible), device, peer)
+    return possible.value
+
+
+def _copy(to, source, size, _kind, stream=0):
+    driver("cuMemcpyAsync", *map(c_void_p, (to, source, size, stream)))
+
+
+def _context_of(device):
+    context = c_void_p()
+    driver("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context.value
+
+
+def _peer_copy(to, to_device, source, source_device, size, stream=0):
+    ends = to, _context_of(to_device), source, _context_of(source_device)
+    driver("cuMemcpyPeerAsync", *map(c_void_p, (*ends, size, stream)))
+
+
 def _calling(name, *more):
     return lambda *handles: driver(name, *map(c_void_p, handles), *more)
 
@@ -79,13 +106,20 @@ def import_cupy():
     from cupy_backends.cuda.api import runtime
 
     def describe_pointer(ptr):
-        return runtime.PointerAttributes(_get_device(), ptr, 0, _ON_DEVICE)
+        device = ctypes.CDLL("libcuda.so.1").fake_cuda_device_of(c_void_p(ptr))
+        return runtime.PointerAttributes(
+            _get_device() if device < 0 else device, ptr, 0, _ON_DEVICE
+        )
 
     for name, function, result, *arguments in [
         ("getDevice", _get_device, c_int),
         ("setDevice", _set_device, py_object, c_int),
         ("_ensure_context", lambda: None, py_object),
         ("getDeviceCount", lambda: 2, c_int),
+        ("deviceCanAccessPeer", _can_access_peer, c_int, c_int, c_int),
+        ("_deviceEnsurePeerAccess", lambda: None, py_object),
+        ("memcpy", _copy, py_object, c_ssize_t, c_ssize_t, c_size_t, c_int),
+        ("memcpyAsync", _copy, py_object, c_ssize_t, c_ssize_t, c_size_t, c_int, c_ssize_t),
         ("streamCreate", lambda: new_stream(0), c_ssize_t),
         ("streamCreateWithFlags", new_stream, c_ssize_t, c_uint),
         ("streamCreateWithPriority", new_stream, c_ssize_t, c_uint, c_int),
@@ -111,7 +145,17 @@ def import_cupy():
             _kept.extend([capsule, callback])
             runtime.__pyx_capi__[name] = _new_capsule(callback, _name_of(capsule), None)
     ctypes.pythonapi.Py_IncRef(py_object(_kept))  # CuPy calls them until the process ends
-    runtime.getDevice, runtime.setDevice = _get_device, _set_device  # as from_dlpack calls them
+    vars(runtime).update(  # for callers in Python
+        getDevice=_get_device,
+        setDevice=_set_device,
+        getDeviceCount=_device_count,
+        deviceCanAccessPeer=_can_access_peer,
+        pointerGetAttributes=describe_pointer,
+        memcpy=_copy,
+        memcpyAsync=_copy,
+        memcpyPeer=_peer_copy,
+        memcpyPeerAsync=_peer_copy,
+    )
     _set_device(0)
     import cupy
 

@@ -8,6 +8,8 @@
 //   there)
 //   FAKE_CUDA_EXPORTS (1; with 0 no pool can be exportable)
 //   FAKE_CUDA_MAPS (1; with 0 no page can be mapped)  FAKE_CUDA_RDMA (1)
+//   FAKE_CUDA_PEER_WRITES (1; with 0 a write to a pool by a device with access leaves zeros)
+//   FAKE_CUDA_FILLS_WAIT (a bit for each device whose fills are queued behind all its work; 0)
 //   FAKE_CUDA_CONTEXT_MIB (0; what the first context takes of device 0)
 //   FAKE_CUDA_GPU and FAKE_CUDA_FIRST_GPU: see gpu.cc
 // It aborts, with a line that starts "fake driver:", on anything that a real driver would leave
@@ -49,6 +51,9 @@ void fake_cuda_refuse_access(int result);
 
 // One bit for each other device that has access to the current pool of `device`.
 uint64_t fake_cuda_peers_with_access(int device);
+
+// The device that holds the byte, or -1.
+int fake_cuda_device_of(CUdeviceptr address);
 
 // Launches a kernel with these three parameters. It counts as writing `size` bytes at `to` and
 // reading as many at `from`, and moves no data, so any size is quick. Either address may be 0.

@@ -3,7 +3,8 @@
 #include <cstring>
 
 #include "tests/fake_driver/control.h"
-#include "tests/fake_driver/model.h"
+#include "tests/fake_driver/mappings.h"
+#include "tests/fake_driver/memory.h"
 
 struct CUfunc_st {};
 
@@ -12,6 +13,29 @@ namespace {
 
 CUfunc_st only_kernel;
 
+int holder_of(CUdeviceptr address) {
+  int device = kHost;
+  if (is_mapped(address)) describe_mapped(&device, 9, address);
+  const auto *found = containing(address);
+  return found ? found->second.device : device;
+}
+
+// NVIDIA bug 6098762, which opening a pool to a peer brings on.
+void lose_if_from_peer(int writer, CUdeviceptr address, size_t size) {
+  static const bool arrives = variable("FAKE_CUDA_PEER_WRITES", 1);
+  const auto *found = arrives ? nullptr : containing(address);
+  const Pool *pool = found ? found->second.pool : nullptr;
+  if (pool && !pool->managed && pool->device != writer && pool->peers.count(writer))
+    memset(reinterpret_cast<void *>(address), 0, size);
+}
+
+// NVIDIA bug 3446335. PyTorch works around it for mapped pages too.
+bool needs_peer_copy(CUdeviceptr to, CUdeviceptr from) {
+  auto is_plain = [](CUdeviceptr end) { return !is_mapped(end) && !containing(end)->second.pool; };
+  return !settings().peers && holder_of(to) != holder_of(from) && holder_of(to) != kHost &&
+         holder_of(from) != kHost && !(is_plain(to) && is_plain(from));
+}
+
 // A fill stands for a kernel too.
 template <typename Word>
 CUresult fill(CUdeviceptr address, Word value, size_t count, CUstream handle) {
@@ -19,10 +43,13 @@ CUresult fill(CUdeviceptr address, Word value, size_t count, CUstream handle) {
   FAKE_TRY(resolve_for_work(handle, stream));
   size_t size = count * sizeof(Word);
   if (overruns(address, size)) return kInvalidValue;
+  static const int waiting = variable("FAKE_CUDA_FILLS_WAIT", 0);
   auto work = [=](Stream &on) {
+    if (waiting >> on.device & 1) order_after(on, all_work(on.context));
     use(on, enqueue(on), address, size, Access::kWrite);
     require_peer_access(on, address);
     std::fill_n(reinterpret_cast<Word *>(address), count, value);
+    lose_if_from_peer(on.device, address, size);
   };
   return submit(*stream, work, NodeParameters{CU_GRAPH_NODE_TYPE_MEMSET, address, 0, size});
 }
@@ -36,6 +63,7 @@ CUresult copy(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream handle, bo
     use(on, step, from, size, Access::kRead);
     if (to_device) use(on, step, to, size, Access::kWrite);
     memmove(reinterpret_cast<void *>(to), reinterpret_cast<void *>(from), size);
+    if (to_device) lose_if_from_peer(holder_of(from), to, size);
   };
   return submit(*stream, work, NodeParameters{CU_GRAPH_NODE_TYPE_MEMCPY, to, from, size});
 }
@@ -63,6 +91,12 @@ NodeParameters &parameters_of(CUgraphNode node) {
 
 using namespace fake;
 
+int fake_cuda_device_of(CUdeviceptr address) {
+  int device = kHost;
+  under_lock_and_wake([&] { device = holder_of(address); });
+  return device;
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t count, CUstream stream) {
   FAKE_CALL_BEHIND_FREES(0);
   return fill(address, value, count, stream);
@@ -84,10 +118,19 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t size, CUs
   return is_in_host_pool(to) ? kInvalidValue : upload(to, from, size, handle);
 }
 
-extern "C" CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
   FAKE_CALL_BEHIND_FREES(0);
   if (!is_allocated(from)) return upload(to, reinterpret_cast<const void *>(from), size, stream);
+  if (needs_peer_copy(to, from)) return kInvalidValue;
   return copy(to, from, size, stream, is_allocated(to));
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+                           CUcontext from_context, size_t size, CUstream stream) {
+  FAKE_CALL_BEHIND_FREES(0);
+  if (holder_of(to) != to_context->device || holder_of(from) != from_context->device)
+    return kInvalidValue;
+  return copy(to, from, size, stream, true);
 }
 
 extern "C" CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *on_device, void *on_host, unsigned) {

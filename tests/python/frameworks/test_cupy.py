@@ -192,6 +192,54 @@ def test_stream_0_is_each_threads_own_when_cupy_says_so(release):
     assert addresses[0] == addresses[2] != addresses[1]
 
 
+def copy_between_gpus_in_every_way():
+    cupy, _, _ = start()
+
+    def read(array):
+        words = (ctypes.c_uint32 * array.size)()
+        driver("cuMemcpyDtoH_v2", words, ctypes.c_void_p(array.data.ptr), ctypes.sizeof(words))
+        return list(words)
+
+    source = cupy.empty(2, "uint32")
+    driver("cuMemcpyHtoD_v2", ctypes.c_void_p(source.data.ptr), (ctypes.c_uint32 * 2)(7, 8), 8)
+    for device in (0, 1):
+        with cupy.cuda.Device(device), cupy.cuda.Stream(non_blocking=True) as stream:
+            whole = cupy.empty(6, "uint32")
+            whole[:2].data.copy_from_device(source.data, 8)
+            driver("cuCtxSynchronize")
+            whole[2:4].data.copy_from_device_async(source.data, 8)
+            whole[4:].data.copy_from_async(source.data, 8)
+            stream.synchronize()
+            assert read(whole) == [7, 8] * 3
+    with cupy.cuda.Device(1):
+        assert read(source.copy()) == read(cupy.asarray(source)) == [7, 8]
+    calls = ctypes.CDLL("libcuda.so.1").fake_cuda_calls
+    return calls(b"cuMemcpyPeerAsync")
+
+
+@on_each(*RELEASES, FAKE_CUDA_DEVICES="2", FAKE_CUDA_PEERS="0")
+def test_copies_work_without_peer_access(release):
+    assert copy_between_gpus_in_every_way() == 5
+
+
+@on_each("", FAKE_CUDA_DEVICES="2", FAKE_CUDA_PEERS="0", UNIPOOL_POOL="mapped")
+def test_copies_of_mapped_pages_work_without_peer_access(release):
+    assert copy_between_gpus_in_every_way() == 5
+
+
+@on_each("", FAKE_CUDA_DEVICES="2")
+def test_copies_stay_cupys_own_with_peer_access(release):
+    assert copy_between_gpus_in_every_way() == 0
+
+
+@on_each("", FAKE_CUDA_DEVICES="2", FAKE_CUDA_PEER_WRITES="0")
+def test_a_driver_that_loses_writes_gets_no_array_on_a_second_gpu(release):
+    cupy, _, _ = start()
+    cupy.empty(1)
+    with cupy.cuda.Device(1), pytest.raises(unipool.Error, match="UNIPOOL_POOL=mapped"):
+        cupy.empty(1)
+
+
 @on_each("")
 def test_the_pool_stops_answering_once_cudf_has_moved_cupy_to_rmm(release):
     cupy, native, pool = start()

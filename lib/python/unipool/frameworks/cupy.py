@@ -4,14 +4,16 @@ import ctypes
 import functools
 import gc
 import sys
+import warnings
 import weakref
 from typing import Any
 
 import cupy
 from cupy.cuda import memory_hook
 from cupy_backends.cuda import stream as backend_stream
+from cupy_backends.cuda.api import runtime
 
-from .. import _core, _cupy_allocator, _devices
+from .. import _core, _cupy_allocator, _cupy_copies, _devices
 from .._patch import before
 from ..pinned import cupy as pinned_cupy
 from ._problems import NotShared
@@ -39,6 +41,39 @@ def _started_device() -> int | None:
     device: int = cupy.cuda.get_device_id()
     started = _core.library.unipool_adapter_context_exists() or _devices.has_context(device)
     return device if started else None
+
+
+def _lack_access(one: int, other: int) -> bool:
+    return one != other and not runtime.deviceCanAccessPeer(one, other)
+
+
+def _copy(to: int, source: int, size: int, *stream: int) -> None:
+    """Without peer access, only a copy that names both devices takes pool memory or pages."""
+    ends = runtime.pointerGetAttributes(to), runtime.pointerGetAttributes(source)
+    on_devices = ends[0].type == ends[1].type == runtime.memoryTypeDevice
+    if on_devices and _lack_access(ends[0].device, ends[1].device):
+        between = runtime.memcpyPeerAsync if stream else runtime.memcpyPeer
+        between(to, ends[0].device, source, ends[1].device, size, *stream)
+    else:
+        usual = runtime.memcpyAsync if stream else runtime.memcpy
+        usual(to, source, size, runtime.memcpyDefault, *stream)
+
+
+def _prepare_copies(device: int) -> None:
+    if not any(_lack_access(device, other) for other in range(runtime.getDeviceCount())):
+        return
+    exports = runtime.__pyx_capi__
+    try:
+        _cupy_copies.take_over(
+            cupy.cuda.MemoryPointer, exports.get("memcpy"), exports.get("memcpyAsync"), _copy
+        )
+    except ValueError as error:
+        warnings.warn(
+            f"this CuPy cannot copy between GPUs that lack peer access ({error}); "
+            "set UNIPOOL_POOL=plain if the program does that",
+            _core.SharingWarning,
+            stacklevel=3,
+        )
 
 
 class SharedPool(cupy.cuda.MemoryPool):
@@ -93,6 +128,7 @@ class SharedPool(cupy.cuda.MemoryPool):
         """The base class, which is otherwise unused, reads and checks limits as CuPy does."""
         limit = ctypes.c_uint64(self.get_limit())
         _core.check(_core.library.unipool_adapter_limit_owner(device, self._owner, limit))
+        _prepare_copies(device)
 
     def _call_hooks(
         self, event: str, device: int, asked: int, size: int, ptr: int, memory_id: int
