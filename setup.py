@@ -56,6 +56,7 @@ def python_extension(name: str, sources: str) -> Extension:
 
 python_extensions = [
     python_extension("_cupy_allocator", "lib/frameworks/cupy/allocator.c"),
+    python_extension("_cupy_copies", "lib/frameworks/cupy/copies.c"),
     python_extension("_cupy_pinned", "lib/frameworks/cupy/pinned.c"),
     python_extension("_frames", "lib/python/native/*.c"),
 ]

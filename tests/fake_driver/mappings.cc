@@ -134,6 +134,9 @@ CUresult describe_mapped(void *value, int attribute, CUdeviceptr address) {
     *static_cast<int *>(value) = 2;
   } else if (attribute == 3) {  // the address on the device
     *static_cast<CUdeviceptr *>(value) = address;
+  } else if (attribute == 9) {  // its device
+    *static_cast<int *>(value) =
+        virtual_memory().pages.at(mapping_at(address)->second.handle).device;
   } else if (attribute == 15) {  // whether it is capable of RDMA
     *static_cast<int *>(value) = virtual_memory().pages.at(mapping_at(address)->second.handle).rdma;
   } else if (attribute == CU_POINTER_ATTRIBUTE_CONTEXT ||

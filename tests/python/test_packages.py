@@ -123,6 +123,7 @@ def test_the_sdist_makes_a_manylinux_abi3_wheel_that_installs_with_the_headers(t
     assert "unipool/include/unipool/unipool.h" in names
     assert sorted(name for name in names if ".so" in name) == [
         "unipool/_cupy_allocator.abi3.so",
+        "unipool/_cupy_copies.abi3.so",
         "unipool/_cupy_pinned.abi3.so",
         "unipool/_frames.abi3.so",
         "unipool/libunipool.so",

@@ -95,7 +95,7 @@ __attribute__((noinline)) static unipool_status allocate(void **ptr,
   if (!request->size) return unipool_device_check(request->device);
   unipool_pool_state *pool;
   UNIPOOL_TRY(unipool_start(&pool, request->device));
-  if (!request->asks_for_peers) unipool_peers_open_all();
+  if (!request->asks_for_peers) UNIPOOL_TRY(unipool_peers_open_all());
   unipool_stream_view examined;
   const unipool_stream_view *view = request->stream == UNIPOOL_NO_STREAM ? NULL : &examined;
   /* With no stream, this still makes the thread's context known to the markers. */

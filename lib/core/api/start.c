@@ -106,7 +106,7 @@ unipool_status unipool_get_pool(unipool_pool *handle, int ordinal) {
   *handle = NULL;
   unipool_pool_state *pool;
   UNIPOOL_TRY(unipool_start(&pool, ordinal));
-  unipool_peers_open_all();
+  UNIPOOL_TRY(unipool_peers_open_all());
   *handle = pool->memory.pool ? pool->memory.pool : pool->memory.default_pool;
   if (*handle) return UNIPOOL_OK;
   return unipool_fail(UNIPOOL_UNSUPPORTED, "device %d is served without a memory pool", ordinal);
