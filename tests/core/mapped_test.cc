@@ -21,8 +21,15 @@ class MappedOnFake : public testing::Test {
   static uint64_t mappings() { return fake_cuda_calls("cuMemMap") - fake_cuda_calls("cuMemUnmap"); }
 };
 
-TEST_F(MappedOnFake, ALoopOfFixedShapesSettles) {
+TEST_F(MappedOnFake, ALoopOfFixedShapesSettlesEvenUnderALimitAndAfterTrims) {
+  set_variable("FAKE_CUDA_MIB", 8192);
+  MUST(wrap_set_option("limit", "90%"));
   use_device();
+  for (int survivors = 0; survivors < 5; survivors++) {
+    drop(alloc(6000 * kMiB));
+    alloc(16 * kMiB);
+    MUST(wrap_trim(0));
+  }
   CUstream stream = new_stream();
   auto lap = [&] {
     std::mt19937 random(1);
@@ -70,6 +77,17 @@ TEST_F(MappedOnFake, ABusyStreamsLongIdlePagesAreReleased) {
     drop(written(size += 512, stream), stream);
     return stats().reserved <= 64 * kMiB;
   }));
+}
+
+TEST_F(MappedOnFake, TheLimitBoundsPagesThatSurvivorsKeep) {
+  MUST(wrap_set_option("limit", "512MiB"));
+  use_device();
+  std::vector<void *> blocks(120);
+  for (void *&ptr : blocks) ptr = alloc(4 * kMiB);
+  for (size_t index = 0; index < blocks.size(); index++)
+    if (index % 4) release(blocks[index]);
+  wrap_alloc(350 * kMiB, 0, nullptr);
+  EXPECT_LE(stats().reserved_peak, 576 * kMiB);
 }
 
 TEST_F(MappedOnFake, APeerReachesOldAndNewViews) {

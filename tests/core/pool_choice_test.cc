@@ -105,7 +105,7 @@ TEST_F(AutomaticPool, TakesBackWhatAUserOfTheDefaultOneHasFreedAndNeverWaitedFor
 class InARank : public AutomaticPool, public testing::WithParamInterface<const char *> {};
 INSTANTIATE_TEST_SUITE_P(Launchers, InARank,
                          testing::Values("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
-                                         "SLURM_NTASKS", "RAY_RAYLET_PID"));
+                                         "SLURM_STEP_NUM_TASKS", "RAY_RAYLET_PID"));
 
 TEST_P(InARank, ItTakesMappedPagesAndGivesTheDefaultPoolsHandle) {
   setenv(GetParam(), "2", 1);

@@ -7,7 +7,7 @@
 /* Whole blocks of this size fill it. Under a limit it is smaller. */
 static size_t shared_segment_size(const unipool_pool_state *pool, size_t size) {
   uint64_t share = pool->settings.limit / UNIPOOL_SHARED_SEGMENTS_PER_LIMIT;
-  uint64_t step = unipool_memory_is_mapped(&pool->memory) ? UNIPOOL_PAGE : UNIPOOL_GRANULE;
+  uint64_t step = unipool_memory_step(&pool->memory);
   if (pool->settings.limit && share < step) return unipool_max(share / size, 1) * size;
   return size <= UNIPOOL_LARGEST_SMALL ? step : unipool_round_up(step, size);
 }
@@ -15,10 +15,9 @@ static size_t shared_segment_size(const unipool_pool_state *pool, size_t size) {
 /* A lone block under a granule could keep two granules reserved. So where the pool would grow, it
  * gets a segment with room for more of its size. */
 static bool shares_a_segment(const unipool_pool_state *pool, size_t size) {
-  if (unipool_memory_is_mapped(&pool->memory)) return size <= UNIPOOL_LARGEST_SHARING_MAPPED;
   if (pool->memory.on_the_host && !pool->settings.limit) return size <= UNIPOOL_LARGEST_SMALL;
   if (size <= UNIPOOL_LARGEST_MEDIUM) return true;
-  if (size >= UNIPOOL_GRANULE || !pool->memory.pool) return false;
+  if (size >= UNIPOOL_GRANULE || pool->memory.source != &unipool_pool_source) return false;
   unipool_totals totals = unipool_memory_totals(&pool->memory);
   return totals.reserved - totals.used < 2 * UNIPOOL_GRANULE;
 }
@@ -82,7 +81,11 @@ static bool has_room(const unipool_pool_state *pool, unipool_totals totals, size
   const unipool_memory *memory = &pool->memory;
   uint64_t growth = unipool_confined_growth(memory, totals, size, own);
   if (!growth) return true;
-  if (effort != UNIPOOL_LAST_TRY && totals.reserved + growth > most_reserved(pool)) return false;
+  /* The driver may yet fill the holes of its pool. For pages the growth is exact. */
+  uint64_t over = unipool_excess(totals.reserved + growth, most_reserved(pool));
+  if (over && effort != UNIPOOL_LAST_TRY) return false;
+  if (over > pool->settings.limit / UNIPOOL_LIMIT_SLACK_PART && unipool_memory_is_mapped(memory))
+    return false;
   if (memory->managed || growth <= unipool_memory_room(memory)) return true;
   return effort == UNIPOOL_LAST_TRY &&
          (!unipool_memory_is_pooled(memory) || plain_memory_fits(growth));
@@ -154,14 +157,16 @@ static unipool_status grow(unipool_pool_state *pool, const unipool_lookup *looku
   return *block ? UNIPOOL_OK : unipool_fail_host_memory();
 }
 
-/* Under a limit, only the driver knows how much of it others have used. */
+/* It takes nothing from the device, so what unrouted libraries use of the limit can be left out. */
 static unipool_block *place(unipool_pool_state *pool, const unipool_lookup *lookup) {
   unipool_memory *memory = &pool->memory;
-  if (!memory->source->place || lookup->source || pool->settings.limit) return NULL;
+  if (!memory->source->place || lookup->source) return NULL;
   if (unipool_lookup_is_on_a_stream(lookup)) unipool_confine_list(pool, lookup->home);
   unipool_confined *own = unipool_confined_for(memory, lookup);
   unipool_segment segment = preferred_segment(pool, lookup);
-  if (!segment.source->place(memory, &segment, unipool_confined_stream(memory, own))) return NULL;
+  if (!limit_allows(pool, memory->in_segments + memory->plain, segment.size, UNIPOOL_IF_ROOM) ||
+      !segment.source->place(memory, &segment, unipool_confined_stream(memory, own)))
+    return NULL;
   note_taken(pool, own, segment.size);
   return add_to_heap(pool, &segment, own, lookup);
 }

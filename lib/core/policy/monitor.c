@@ -58,7 +58,7 @@ static void trim_unneeded(unipool_pool_state *pool, idle_watch *idle) {
     return;
   }
   keep = unipool_max(keep, note_use(idle, used, period));
-  if (totals.reserved >= keep + UNIPOOL_GRANULE) trim(pool, keep);
+  if (totals.reserved >= keep + unipool_memory_step(&pool->memory)) trim(pool, keep);
 }
 
 /* The driver applies `release_threshold` only to its own pools. */

@@ -68,7 +68,10 @@ static unipool_status verdict(int holder, uint64_t peers) {
 static void check(unipool_pool_state *pool, int peer) {
   int holder = pool->device->ordinal;
   uint64_t bit = unipool_device_bit(peer);
-  if (!pool->memory.pool || pool->memory.managed || checked[holder] & bit) return;
+  if (!pool->memory.pool || pool->memory.managed || checked[holder] & bit) {
+    checked[holder] |= bit;
+    return;
+  }
   CUstream near = new_stream(holder);
   CUstream far = new_stream(peer);
   if (near && far && write_is_lost(pool, peer, near, far)) loses_writes[holder] |= bit;
@@ -95,8 +98,9 @@ static unipool_status open_and_check(unipool_pool_state *pool, int peer) {
 }
 
 unipool_status unipool_peers_open(unipool_pool_state *pool, int peer) {
-  UNIPOOL_TRY(open_and_check(pool, peer));
-  return verdict(pool->device->ordinal, unipool_device_bit(peer));
+  int holder = pool->device->ordinal;
+  if (!(checked[holder] & unipool_device_bit(peer))) UNIPOOL_TRY(open_and_check(pool, peer));
+  return verdict(holder, unipool_device_bit(peer));
 }
 
 /* Two threads may both open a pair, since neither may go on before it is open. */

@@ -148,7 +148,7 @@ static const char *distributed_job(void) {
       {"OMPI_COMM_WORLD_SIZE", "this is an MPI rank"},
       {"PMI_SIZE", "this is an MPI rank"},
       {"MV2_COMM_WORLD_SIZE", "this is an MPI rank"},
-      {"SLURM_NTASKS", "this is one of several Slurm tasks"},
+      {"SLURM_STEP_NUM_TASKS", "this is one of several Slurm tasks"},
   };
   for (size_t index = 0; index < sizeof sizes / sizeof *sizes; index++) {
     const char *size = getenv(sizes[index].variable);
@@ -158,9 +158,14 @@ static const char *distributed_job(void) {
 }
 
 CUresult unipool_memory_use_pages(unipool_memory *memory, const char *why) {
-  bool has_many_addresses = has_addresses_for_pools(UNIPOOL_VIEWS_PER_PAGE * memory->total);
-  CUresult result = unipool_pages_init(&memory->pages, memory->device->ordinal, has_many_addresses);
+  /* Views get the addresses that a pool would. */
+  size_t slots_per_page = unipool_max(2 * (largest_pool(memory->total) / memory->total), 1);
+  CUresult result = unipool_pages_init(&memory->pages, memory->device->ordinal, slots_per_page);
   if (result) return result;
+  /* A stream cache's later frees would keep what it has confined in the pool from ever being old.
+   */
+  for (int index = 0; index < UNIPOOL_PRIVATE_STREAMS; index++)
+    if (memory->confined[index].home) memory->confined[index].epoch = UINT32_MAX;
   memory->why = why;
   memory->source = &unipool_mapped_source;
   return CUDA_SUCCESS;

@@ -181,7 +181,7 @@ void unipool_mapped_release(unipool_pages *pages, int stream, uint64_t before) {
   for (unipool_page *page = pages->all; page; page = page->next) {
     if (page->confined[stream].freed_at >= before) continue;
     page->released |= page->confined[stream].units;
-    page->confined[stream].units = 0;
+    page->confined[stream].units = page->confined[stream].freed_at = 0;
   }
 }
 

@@ -51,6 +51,11 @@ static inline bool unipool_memory_is_mapped(const unipool_memory *memory) {
   return UNIPOOL_PEEK(memory->source) == &unipool_mapped_source;
 }
 
+/* The step in which the source takes memory from the device, and returns it. */
+static inline uint64_t unipool_memory_step(const unipool_memory *memory) {
+  return unipool_memory_is_mapped(memory) ? UNIPOOL_PAGE : UNIPOOL_GRANULE;
+}
+
 /* Whether freed segments go to something that places others there: the driver's pool, or pages. */
 static inline bool unipool_memory_is_pooled(const unipool_memory *memory) {
   return !UNIPOOL_PEEK(memory->source)->free_waits;

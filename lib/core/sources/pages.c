@@ -7,7 +7,7 @@ static bool has(CUdevice_attribute feature, int ordinal) {
   return !unipool_cuda.device_attribute(&value, feature, ordinal) && value;
 }
 
-CUresult unipool_pages_init(unipool_pages *pages, int ordinal, bool has_many_addresses) {
+CUresult unipool_pages_init(unipool_pages *pages, int ordinal, size_t slots_per_page) {
   if (!has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED, ordinal))
     return CUDA_ERROR_NOT_SUPPORTED;
   CUmemAllocationProp *properties = &pages->properties;
@@ -17,7 +17,7 @@ CUresult unipool_pages_init(unipool_pages *pages, int ordinal, bool has_many_add
       has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, ordinal);
   if (has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, ordinal))
     properties->requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-  pages->slots_per_page = has_many_addresses ? UNIPOOL_VIEWS_PER_PAGE : 1;
+  pages->slots_per_page = slots_per_page;
   size_t granularity = 0;
   CUresult result =
       unipool_cuda.page_granularity(&granularity, properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
@@ -55,7 +55,7 @@ static CUresult allow(CUdeviceptr address, size_t size, uint64_t devices) {
 
 /* Unmaps the view's pages that are leaving, or all of them, and deletes it once it has none. What a
  * failed call leaves behind is still recorded, for the next trim. */
-static CUresult unmap(unipool_pages *pages, unipool_view **link, bool all) {
+static CUresult unmap(unipool_view **link, bool all) {
   unipool_view *view = *link;
   bool remains = false;
   for (size_t slot = 0; slot < view->length; slot++) {
@@ -70,7 +70,6 @@ static CUresult unmap(unipool_pages *pages, unipool_view **link, bool all) {
   CUresult result = unipool_cuda.address_free(view->address, view->length * UNIPOOL_PAGE);
   if (result) return result;
   *link = view->next;
-  pages->slots -= view->length;
   free(view);
   return CUDA_SUCCESS;
 }
@@ -85,7 +84,6 @@ CUresult unipool_pages_map(unipool_pages *pages, unipool_page *const *chosen, si
     return result;
   }
   view->length = count;
-  pages->slots += count;
   unipool_view **link = &pages->views;
   while (*link) link = &(*link)->next;
   *link = view;
@@ -98,19 +96,22 @@ CUresult unipool_pages_map(unipool_pages *pages, unipool_page *const *chosen, si
   if (!result) result = allow(view->address, count * UNIPOOL_PAGE, devices);
   view->accessible = !result;
   *made = result ? NULL : view;
-  if (result) unmap(pages, link, true);
+  if (result) unmap(link, true);
   return result;
 }
 
 void unipool_pages_retire_views(unipool_pages *pages, uint64_t passed) {
   pages->passed = unipool_max(pages->passed, passed);
-  while (pages->slots > pages->bytes / UNIPOOL_PAGE * pages->slots_per_page) {
+  for (;;) {
     unipool_view **oldest = NULL;
+    size_t slots = 0;
     for (unipool_view **link = &pages->views; *link; link = &(*link)->next) {
-      if (!(*link)->taken && (*link)->freed_at < (oldest ? (*oldest)->freed_at : pages->passed))
-        oldest = link;
+      if ((*link)->taken) continue;
+      slots += (*link)->length;
+      if ((*link)->freed_at < (oldest ? (*oldest)->freed_at : pages->passed)) oldest = link;
     }
-    if (!oldest || unmap(pages, oldest, true)) return;
+    bool too_many = slots > pages->bytes / UNIPOOL_PAGE * pages->slots_per_page;
+    if (!too_many || !oldest || unmap(oldest, true)) return;
   }
 }
 
@@ -123,7 +124,7 @@ CUresult unipool_pages_trim(unipool_pages *pages, uint64_t keep) {
   CUresult result = CUDA_SUCCESS;
   for (unipool_view **link = &pages->views; *link && !result;) {
     unipool_view *next = (*link)->next;
-    result = unmap(pages, link, !(*link)->accessible);
+    result = unmap(link, !(*link)->accessible);
     if (*link != next) link = &(*link)->next;
   }
   for (unipool_page **link = &pages->all; *link && !result;) {

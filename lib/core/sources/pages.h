@@ -33,17 +33,16 @@ typedef struct unipool_pages {
   CUmemAllocationProp properties;
   uint64_t peers; /* a bit for each other device that has access */
   unipool_page *all;
-  unipool_view *views; /* oldest first */
-  size_t slots;        /* of all views */
-  size_t slots_per_page;
-  uint64_t passed; /* the latest stamp that is known to have passed */
+  unipool_view *views;   /* oldest first */
+  size_t slots_per_page; /* the most that empty views may have in all */
+  uint64_t passed;       /* the latest stamp that is known to have passed */
   /* These may be read at any time. */
   _Atomic uint64_t bytes;
   _Atomic uint64_t in_segments;
 } unipool_pages;
 
 /* CUDA_ERROR_NOT_SUPPORTED if the device cannot map pages. */
-CUresult unipool_pages_init(unipool_pages *pages, int ordinal, bool has_many_addresses);
+CUresult unipool_pages_init(unipool_pages *pages, int ordinal, size_t slots_per_page);
 
 /* Takes a page from the device, and puts it first in `all`. */
 CUresult unipool_pages_add(unipool_pages *pages);
@@ -52,8 +51,8 @@ CUresult unipool_pages_add(unipool_pages *pages);
 CUresult unipool_pages_map(unipool_pages *pages, unipool_page *const *chosen, size_t count,
                            unipool_view **made);
 
-/* While there are too many views, unmaps the one that has been empty longest, if its stamp is under
- * one that has `passed`. */
+/* While there are too many empty views, unmaps the one that has been empty longest, if its stamp is
+ * under one that has `passed`. */
 void unipool_pages_retire_views(unipool_pages *pages, uint64_t passed);
 
 /* Returns wholly released pages to the device, while at least `keep` bytes remain. */

@@ -35,18 +35,14 @@
 #define UNIPOOL_LARGEST_EXPORT (160 * UNIPOOL_GRANULE)
 
 /* The pool gets addresses for twice this many devices. With the driver's own choice, of one,
- * scattered blocks can use them up while the device is nearly empty. */
+ * scattered blocks can use them up while the device is nearly empty. Mapped pages keep as many
+ * old views: a loop that needs more never settles, and each one lengthens the search. */
 #define UNIPOOL_DEVICES_OF_ADDRESSES 8
 
 /* Mapped pages */
 
 /* Mapping takes the same time at any size, but a lone block keeps a whole page. */
 #define UNIPOOL_PAGE (16 * UNIPOOL_MIB)
-/* A larger block gets a segment of its own. Rounding to a 64th of a page adds under an eighth. */
-#define UNIPOOL_LARGEST_SHARING_MAPPED (2 * UNIPOOL_MIB)
-/* Old views are unmapped once the average page is in this many. A loop that needs more never
- * settles, and each one lengthens the search. */
-#define UNIPOOL_VIEWS_PER_PAGE 16
 
 /* Markers and events */
 

@@ -185,6 +185,9 @@ class Allocator final : public Forwarder {
 
   cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t size,
                           cudaStream_t stream, bool peer_access) override {
+    // PyTorch remembers a pair as open even if enablePeerAccess has thrown.
+    if (peer_access && to_device != from_device)
+      check(unipool_adapter_open_to_peer(to_device, from_device));
     if (peer_access || to_device == from_device) {
       return native_->memcpyAsync(to, to_device, from, from_device, size, stream, peer_access);
     }
