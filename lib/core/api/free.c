@@ -26,7 +26,7 @@ static inline bool try_free_to_cache(unipool_pool_state *pool, unipool_block *bl
   bool kept = (stream_key == OWN_STREAM_KEY || unipool_cache_is_on(block, stream_key)) &&
               (has_bin ? unipool_bin_put(cache, block) : block->epoch == cache->epoch);
   if (kept) {
-    unipool_count_remove(block);
+    unipool_request_uncount(block);
     unipool_block_mark_free(block);
   }
   unipool_cache_unlock(cache);
@@ -40,7 +40,7 @@ static bool uncount(unipool_pool_state *pool, unipool_block *block, bool may_bin
   unipool_stream_cache *cache = block->cache;
   uint64_t step = unipool_min(UNIPOOL_BIN_STEP, pool->settings.cache_limit);
   unipool_cache_lock(cache);
-  unipool_count_remove(block);
+  unipool_request_uncount(block);
   unipool_block_mark_free(block);
   if (may_bin) cache->bin_limit = UNIPOOL_PEEK(cache->binned) + step;
   bool binned = may_bin && unipool_bin_put(cache, block);

@@ -94,7 +94,7 @@ static unipool_block *claim(const void *ptr) {
 static void forget_plain(unipool_block *block) {
   unipool_trace_free(block, UNIPOOL_NO_STREAM);
   unipool_cache_lock(block->cache);
-  unipool_count_remove(block);
+  unipool_request_uncount(block);
   unipool_cache_unlock(block->cache);
   unipool_pool_state *pool = unipool_pool_started(block->device);
   pool->memory.plain -= block->size;

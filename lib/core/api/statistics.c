@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "lib/core/api/start.h"
+#include "lib/core/policy/features.h"
 #include "lib/core/policy/release.h"
 #include "lib/core/policy/stats.h"
 #include "lib/core/support/message.h"
@@ -52,6 +53,7 @@ unipool_status unipool_reset_peaks(int ordinal) {
   unipool_scope scope;
   UNIPOOL_TRY(unipool_start_and_enter(&pool, ordinal, &scope));
   unipool_counters_reset_peaks(&pool->counters);
+  if (unipool_ledger_is_on()) unipool_features.profiler.reset_peak(pool);
   unipool_status status = unipool_memory_reset_peaks(&pool->memory);
   unipool_scope_leave(&scope);
   return status;

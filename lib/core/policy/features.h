@@ -53,6 +53,12 @@ typedef struct unipool_feature_table {
     /* The site and tag of what this thread allocates now. Called only while `marking`. */
     uint32_t (*mark)(unipool_owner owner);
     void (*explain)(unipool_pool_state *pool);
+    atomic_bool recording; /* set for good by the `profile` option, along with `marking` */
+    /* These four are called only while `recording`. A free's has its stream cache locked. */
+    void (*note_allocation)(unipool_block *block);
+    void (*note_free)(unipool_block *block);
+    void (*reset_peak)(const unipool_pool_state *pool);
+    void (*tick)(unipool_pool_state *pool);
   } profiler;
 } unipool_feature_table;
 
@@ -60,6 +66,10 @@ extern __attribute__((visibility("hidden"))) unipool_feature_table unipool_featu
 
 static inline bool unipool_trace_is_on(void) {
   return UNIPOOL_PEEK(unipool_features.profiler.tracing);
+}
+
+static inline bool unipool_ledger_is_on(void) {
+  return __builtin_expect(UNIPOOL_PEEK(unipool_features.profiler.recording), 0);
 }
 
 #endif /* UNIPOOL_CORE_POLICY_FEATURES_H_ */

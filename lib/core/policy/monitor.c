@@ -97,6 +97,8 @@ static void release_idle_memory(unipool_pool_state *pool) {
   unipool_release(pool, unipool_min(passed, unipool_now() - UNIPOOL_IDLE_TIME), UNIPOOL_GAPS);
 }
 
+static bool is_sampling(void) { return unipool_trace_is_on() || unipool_ledger_is_on(); }
+
 /* It calls the driver only if there is something to do. */
 static void tick(unipool_pool_state *pool, watch *state, bool only_samples) {
   if (!only_samples) merge_bins(pool, state);
@@ -104,18 +106,18 @@ static void tick(unipool_pool_state *pool, watch *state, bool only_samples) {
   bool trims = pool->memory.on_the_host || unipool_option_value(UNIPOOL_OPTION_IDLE_RELEASE);
   if (!trims) state->idle.part_began = 0;
   unipool_scope scope;
-  if (!(releases || trims || unipool_trace_is_on()) || !unipool_background_enter(pool, &scope))
-    return;
+  if (!(releases || trims || is_sampling()) || !unipool_background_enter(pool, &scope)) return;
   if (releases) release_idle_memory(pool);
   if (trims && !only_samples) trim_unneeded(pool, &state->idle);
   if (unipool_trace_is_on()) unipool_features.profiler.sample(pool);
+  if (unipool_ledger_is_on()) unipool_features.profiler.tick(pool);
   unipool_scope_leave(&scope);
 }
 
 static void *run(void *unused) {
   static watch watches[UNIPOOL_MAX_DEVICES + 1];
   for (uint64_t last = 0;;) {
-    unipool_sleep(unipool_trace_is_on() ? UNIPOOL_TRACING_TICK : UNIPOOL_TICK);
+    unipool_sleep(is_sampling() ? UNIPOOL_TRACING_TICK : UNIPOOL_TICK);
     if (!unipool_background_begin()) return unused;
     uint64_t now = unipool_stamp_advance();
     bool only_samples = now - last < UNIPOOL_TICK;

@@ -7,9 +7,9 @@
 
 #include "lib/core/support/numbers.h"
 
-/* A thread takes locks only in this order. The options, the owners' names and the trace file each
- * have one more, under which nothing else is called. The locks of the tags and of the borrowers
- * come before all of these. */
+/* A thread takes locks only in this order. The options, the owners' names, the trace file and the
+ * ledger each have one more, under which nothing else is called. The locks of the tags and of the
+ * borrowers come before all of these. */
 typedef enum unipool_rank {
   UNIPOOL_RANK_POOL_START,
   UNIPOOL_RANK_SLOW_PATH, /* one thread calls the driver's pool; a free only tries it */

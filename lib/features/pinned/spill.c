@@ -8,7 +8,7 @@
 static void free_to_host_pool(unipool_block *block) {
   unipool_trace_free(block, UNIPOOL_NO_STREAM);
   unipool_cache_lock(block->cache);
-  unipool_count_remove(block);
+  unipool_request_uncount(block);
   unipool_block_mark_free(block);
   unipool_cache_unlock(block->cache);
   unipool_heap *heap = &unipool_host_pool->heap;

@@ -2,6 +2,7 @@
 #include "lib/core/support/options.h"
 
 #define OPTIONS(X)                                                     \
+  X(PROFILE, "profile", FLAG, "off", "")                               \
   X(EXCLUDE, "exclude", TEXT, "", "")                                  \
   X(ROUTE, "route", TEXT, "auto", "")                                  \
   X(TORCH, "torch", CHOICE, "auto", "auto, hooks")                     \
