@@ -1,4 +1,4 @@
-/* Groups the live blocks by owner, tag and line. */
+/* Groups the live blocks, or the ledger's, by owner, tag and line. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,6 +6,8 @@
 #include "lib/core/policy/features.h"
 #include "lib/core/support/message.h"
 #include "lib/core/support/options.h"
+#include "lib/features/profiler/holders.h"
+#include "lib/features/profiler/ledger.h"
 #include "lib/features/profiler/marks.h"
 
 /* Enough to show a leak in each of several frameworks beside a model's weights. */
@@ -16,6 +18,8 @@ typedef struct group {
   uint64_t count;
   uint32_t mark;
   unipool_owner owner;
+  uint32_t module;
+  unipool_kind kind;
 } group;
 
 typedef struct groups {
@@ -25,9 +29,8 @@ typedef struct groups {
   bool incomplete;
 } groups;
 
-static void collect(const unipool_block *block, void *argument) {
-  groups *found = argument;
-  if (!unipool_block_is_live(block) || found->incomplete) return;
+static void append(groups *found, group one) {
+  if (found->incomplete) return;
   if (found->count == found->capacity) {
     found->capacity = 2 * found->capacity + 64;
     group *larger = realloc(found->all, found->capacity * sizeof *larger);
@@ -35,8 +38,18 @@ static void collect(const unipool_block *block, void *argument) {
     if (!larger) return;
     found->all = larger;
   }
-  found->all[found->count++] = (group){UNIPOOL_PEEK(block->requested), 1, UNIPOOL_PEEK(block->site),
-                                       UNIPOOL_PEEK(block->owner)};
+  found->all[found->count++] = one;
+}
+
+static void collect(const unipool_block *block, void *found) {
+  if (!unipool_block_is_live(block)) return;
+  append(found, (group){UNIPOOL_PEEK(block->requested), 1, UNIPOOL_PEEK(block->site),
+                        UNIPOOL_PEEK(block->owner), 0, UNIPOOL_OTHER});
+}
+
+static void collect_entry(const unipool_entry *entry, void *found) {
+  append(found, (group){entry->size, 1, entry->mark, entry->owner, entry->purpose.module,
+                        entry->purpose.kind});
 }
 
 static const unipool_site *site_of(const group *one) {
@@ -58,6 +71,8 @@ static int by_origin(const void *one, const void *other, void *depth) {
   const group *first = one;
   const group *second = other;
   int order = first->owner - second->owner;
+  if (!order) order = (int)first->module - (int)second->module;
+  if (!order) order = (int)first->kind - (int)second->kind;
   if (!order) order = (int)unipool_mark_tag(first->mark) - (int)unipool_mark_tag(second->mark);
   return order ? order : compare_sites(site_of(first), site_of(second), *(int *)depth);
 }
@@ -87,8 +102,11 @@ static void merge(groups *found, int depth) {
 static void show(const group *one, int depth, unipool_holder_visitor *visit, void *argument) {
   unipool_site chain[UNIPOOL_DEEPEST_SITE];
   unipool_tag_text tag = unipool_tag_read(unipool_mark_tag(one->mark));
-  unipool_holder holder = {unipool_owner_name(one->owner), tag.text, NULL, one->size, one->count};
-  const unipool_site **link = &holder.site;
+  unipool_ledger_holder whole = {
+      {unipool_owner_name(one->owner), tag.text, NULL, one->size, one->count},
+      one->module,
+      one->kind};
+  const unipool_site **link = &whole.holder.site;
   const unipool_site *site = site_of(one);
   for (int index = 0; site && index < depth && index < UNIPOOL_DEEPEST_SITE; index++) {
     chain[index] = *site;
@@ -97,14 +115,18 @@ static void show(const group *one, int depth, unipool_holder_visitor *visit, voi
     site = site->caller;
   }
   *link = NULL;
-  visit(&holder, argument);
+  visit(&whole.holder, argument);
 }
 
-/* Visits the `most` largest. False if the host is out of memory. */
-static bool visit_largest(unipool_pool_state *pool, int depth, size_t most,
-                          unipool_holder_visitor *visit, void *argument) {
+static groups live_in(unipool_pool_state *pool) {
   groups found = {0};
   unipool_heap_visit(&pool->heap, collect, &found);
+  return found;
+}
+
+/* Visits the `most` largest, and frees all. False if the host was out of memory. */
+static bool visit_largest(groups found, int depth, size_t most, unipool_holder_visitor *visit,
+                          void *argument) {
   if (found.count && !found.incomplete) {
     merge(&found, depth);
     for (size_t index = 0; index < found.count && index < most; index++)
@@ -124,9 +146,10 @@ static void mention(const unipool_holder *holder, void *argument) {
 }
 
 static void explain(unipool_pool_state *pool) {
+  unipool_ledger_note_failure();
   int mentioned = 0;
   if (unipool_features.profiler.marking)
-    visit_largest(pool, 1, MOST_MENTIONED, mention, &mentioned);
+    visit_largest(live_in(pool), 1, MOST_MENTIONED, mention, &mentioned);
   if (mentioned) unipool_message_append(".");
   if (!unipool_option_value(UNIPOOL_OPTION_SITES))
     unipool_message_append(" To see which lines of Python hold the memory, set UNIPOOL_SITES=on.");
@@ -137,11 +160,16 @@ static void note_tag(const unipool_block *block, void *in_use) {
     ((bool *)in_use)[unipool_mark_tag(UNIPOOL_PEEK(block->site))] = true;
 }
 
+static void note_entry_tag(const unipool_entry *entry, void *in_use) {
+  ((bool *)in_use)[unipool_mark_tag(entry->mark)] = true;
+}
+
 static void scan_tags(bool *in_use) {
   for (int number = UNIPOOL_HOST; number < UNIPOOL_MAX_DEVICES && !unipool_forked;
        number = unipool_next_number(number)) {
     unipool_pool_state *pool = unipool_pool_numbered(number);
     if (pool) unipool_heap_visit(&pool->heap, note_tag, in_use);
+    if (pool) unipool_ledger_visit(number, true, note_entry_tag, in_use);
   }
 }
 
@@ -162,8 +190,19 @@ unipool_status unipool_visit_holders(int ordinal, int depth, unipool_holder_visi
   }
   unipool_pool_state *pool;
   UNIPOOL_TRY(unipool_start_numbered(&pool, ordinal));
-  return visit_largest(pool, depth, SIZE_MAX, visit, argument) ? UNIPOOL_OK
-                                                               : unipool_fail_host_memory();
+  return visit_largest(live_in(pool), depth, SIZE_MAX, visit, argument)
+             ? UNIPOOL_OK
+             : unipool_fail_host_memory();
+}
+
+unipool_status unipool_adapter_visit_ledger(int device, bool at_peak, int depth,
+                                            unipool_holder_visitor *visit, void *argument) {
+  unipool_pool_state *pool;
+  UNIPOOL_TRY(unipool_start_numbered(&pool, device));
+  groups found = {0};
+  if (!unipool_ledger_visit(device, at_peak, collect_entry, &found)) found.incomplete = true;
+  return visit_largest(found, depth, SIZE_MAX, visit, argument) ? UNIPOOL_OK
+                                                                : unipool_fail_host_memory();
 }
 
 __attribute__((constructor)) static void register_feature(void) {

@@ -1,5 +1,6 @@
 /* The tags in use, numbered from 1. A tag's text is its whole path, as in "request/kv cache". It
- * lives while someone holds it or a live block has it, so a program may make any number. */
+ * lives while someone holds it or a block has it, now or at the peak, so a program may make any
+ * number. */
 #ifndef UNIPOOL_FEATURES_PROFILER_TAGS_H_
 #define UNIPOOL_FEATURES_PROFILER_TAGS_H_
 
@@ -7,7 +8,7 @@
 
 enum { UNIPOOL_MOST_TAGS = 1 << (32 - UNIPOOL_SITE_BITS), UNIPOOL_TAG_CAPACITY = 256 };
 
-/* Sets `in_use[tag]` for the tag of every live block. It may take the heaps' locks. */
+/* Sets `in_use[tag]` for the tag of every such block. It may take the heaps' locks. */
 typedef void unipool_tag_scan(bool *in_use);
 
 /* Holds the tag `name` inside `outer`. With no room for it, gives one that says so. */

@@ -2,13 +2,7 @@
  * lines_start calls Python's C API. */
 #include "lib/python/native/parts.h"
 
-enum {
-  DEEPEST_LOOK = 256, /* frames; it bounds the cost of a deep recursion */
-  CACHE_BITS = 15,
-  WAYS = 4,
-  MOST_RULES = 64,
-  RANK_OF_OTHER_FILES = 2
-};
+enum { CACHE_BITS = 15, MOST_RULES = 64, RANK_OF_OTHER_FILES = 2 };
 
 /* The first rule whose text is in a file's name gives it its rank. A site is made of the frames of
  * the highest rank on the stack, and never of rank 0. */
@@ -19,8 +13,7 @@ static struct {
 static int rule_count;
 static atomic_bool started;
 
-/* Each word is a site under the top bits of a hash, so that it is read and written whole. */
-static _Alignas(WAYS * sizeof(uint64_t)) _Atomic uint64_t cache[1 << CACHE_BITS];
+static CACHE(sites, CACHE_BITS);
 
 static int rank_of(const char *file) {
   for (int index = 0; index < rule_count; index++) {
@@ -54,15 +47,10 @@ __attribute__((noinline)) static uint32_t work_out_site(const PyThreadState *thr
 uint32_t lines_site(const PyThreadState *thread) {
   if (!started) return 0;
   uint64_t hash = stack_hash(thread, DEEPEST_LOOK);
-  uint64_t key = hash / UNIPOOL_MOST_SITES * UNIPOOL_MOST_SITES;
-  _Atomic uint64_t *set = &cache[unipool_hash(hash, CACHE_BITS) / WAYS * WAYS];
-  for (int way = 0; way < WAYS; way++) {
-    uint64_t site = atomic_load_explicit(&set[way], memory_order_acquire) ^ key;
-    if (site < UNIPOOL_MOST_SITES) return (uint32_t)site;
-  }
-  uint32_t site = work_out_site(thread);
-  for (int way = WAYS - 1; way; way--) set[way] = set[way - 1];
-  set[0] = key | site;
+  uint32_t site;
+  if (cache_find(sites, CACHE_BITS, hash, &site)) return site;
+  site = work_out_site(thread);
+  cache_put(sites, CACHE_BITS, hash, site);
   return site;
 }
 

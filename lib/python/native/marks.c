@@ -2,8 +2,6 @@
  * neither, and is unknown to Python, so it takes those of the Python thread that it works for. */
 #include "lib/python/native/parts.h"
 
-#include <sys/prctl.h>
-
 /* The marks of the threads that are in backward(), and the latest of them. */
 static PyObject *backward_marks;
 static _Atomic uint32_t backward_mark;
@@ -20,14 +18,6 @@ static _Atomic uint32_t *latest_site_of(const char *owner) {
     if (!strcmp(owner, latest[index].owner)) return &latest[index].site;
   }
   return NULL;
-}
-
-/* It runs Python too, in hooks and custom functions, so only its name identifies it. */
-static bool is_autograds_thread(void) {
-  static const char prefix[] = "pt_autograd_";
-  static _Thread_local char name[16];
-  if (!*name) prctl(PR_GET_NAME, name);
-  return !memcmp(name, prefix, sizeof prefix - 1);
 }
 
 /* Adds "(or later)" to the function's name, so that a guess does not look exact. */
@@ -53,7 +43,7 @@ static uint32_t find_mark(const char *owner, bool with_site) {
   gate_leave();
 
   uint32_t callers = backward_mark;
-  if (callers && is_autograds_thread()) {
+  if (callers && stack_is_autograds()) {
     return unipool_mark(site || !with_site ? site : unipool_mark_site(callers),
                         tag ? tag : unipool_mark_tag(callers));
   }
@@ -92,11 +82,13 @@ static PyObject *call_backward(PyObject *function, PyObject *arguments, PyObject
   PyObject *result = NULL;
   if (mark && !PyList_Append(backward_marks, mark)) {
     note_latest_backward();
+    modules_begin_backward();
     result = PyObject_Call(function, arguments, keywords);
     Py_ssize_t index = PyList_Size(backward_marks) - 1;
     while (PyList_GetItem(backward_marks, index) != mark) index--;
     PySequence_DelItem(backward_marks, index);
     note_latest_backward();
+    if (!PyList_Size(backward_marks)) result = modules_end_backward(result);
   }
   Py_XDECREF(mark);
   return result;

@@ -1,4 +1,4 @@
-/* What sites, tags, waits and on_shortage need of Python's C API. */
+/* What sites, tags, modules, waits and on_shortage need of Python's C API. */
 #include "lib/python/native/parts.h"
 
 static PyMethodDef methods[] = {
@@ -9,6 +9,14 @@ static PyMethodDef methods[] = {
     {"start_marking", marks_start, METH_NOARGS, "From now on the core asks for sites and tags."},
     {"note_tag", marks_note_tag, METH_NOARGS, "XLA's own threads take up this thread's tag."},
     {"wrap_backward", marks_wrap_backward, METH_O, "Autograd's threads take the caller's mark."},
+    {"start_ledger", modules_start, METH_O, "Takes its caller's first argument."},
+    {"watch_torch", modules_watch, METH_VARARGS,
+     "Takes set_eval_frame, and what follows backward."},
+    {"call_uncompiled", modules_call_uncompiled, METH_VARARGS,
+     "Takes a function and its argument."},
+    {"number_module", modules_number, METH_VARARGS, "Takes a module's id and its number."},
+    {"classify", modules_classify, METH_VARARGS, "Takes an address, size, kind and module."},
+    {"note_capture", modules_note_capture, METH_O, "Takes whether PyTorch is capturing a graph."},
     {"watch_shortages", shortage_watch, METH_O, "Takes the callbacks' list, after a change."},
     {NULL, NULL, 0, NULL}};
 

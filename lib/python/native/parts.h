@@ -6,7 +6,8 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
-#include "lib/features/profiler/marks.h"
+#include "lib/features/profiler/ledger.h"
+#include "lib/python/native/cache.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -27,8 +28,18 @@ bool stack_learn_layout(long minor_version);
 stack_frame stack_innermost(const PyThreadState *thread); /* `raw` is NULL past the outermost */
 stack_frame stack_caller(stack_frame frame);
 
-/* Equal for equal stacks, and never 0. */
+enum { DEEPEST_LOOK = 256 }; /* frames; it bounds the cost of a deep recursion */
+
+/* Equal for equal stacks, or for frames of one function. */
 uint64_t stack_hash(const PyThreadState *thread, int depth);
+uint64_t stack_code_hash(stack_frame frame);
+
+/* Needs the GIL, and a frame whose first argument is `given`. False if the layout is unknown. */
+bool stack_find_first_argument(const PyObject *given);
+const PyObject *stack_first_argument(stack_frame frame); /* to compare, not to follow */
+
+/* Whether this is one of the threads that run PyTorch's backward passes. */
+bool stack_is_autograds(void);
 
 typedef struct stack_line {
   char file[UNIPOOL_FILE_CAPACITY];
@@ -47,6 +58,16 @@ bool labels_prepare(PyObject *module);
 PyObject *labels_new(PyObject *module, PyObject *arguments);
 PyObject *labels_find_context(PyObject *module, PyObject *context);
 uint32_t labels_tag(const PyThreadState *thread);
+
+/* modules.c: gives the ledger each block's nn.Module and phase. */
+PyObject *modules_start(PyObject *module, PyObject *first_argument);
+PyObject *modules_watch(PyObject *module, PyObject *arguments);
+PyObject *modules_call_uncompiled(PyObject *module, PyObject *arguments);
+PyObject *modules_number(PyObject *module, PyObject *arguments);
+PyObject *modules_classify(PyObject *module, PyObject *arguments);
+PyObject *modules_note_capture(PyObject *module, PyObject *begins);
+void modules_begin_backward(void);
+PyObject *modules_end_backward(PyObject *result); /* passes on the result, or its exception */
 
 /* marks.c: gives the core sites and tags, also for threads that have no frames. */
 PyObject *marks_start(PyObject *module, PyObject *unused);

@@ -4,8 +4,15 @@
 #include "lib/python/native/parts.h"
 
 #include <dlfcn.h>
+#include <sys/prctl.h>
 
-enum { NONE = -1, OLDEST_MINOR = 10, DEALLOC_IN_TYPE = 48, DEATH_BITS = 12 };
+enum {
+  NONE = -1,
+  OLDEST_MINOR = 10,
+  DEALLOC_IN_TYPE = 48,
+  DEATH_BITS = 12,
+  LARGEST_FRAME_HEAD = 512
+};
 
 /* Byte offsets, which CPython keeps within a minor version. Each is checked before it is used. */
 typedef struct frame_layout {
@@ -25,6 +32,8 @@ static const frame_layout layouts[] = {
 };
 
 static frame_layout layout;
+static bool learned;
+static int first_argument;
 static PyTypeObject *code_type;
 static int code_size; /* the bytecode follows, except in 3.10 */
 static int file_in_code;
@@ -52,13 +61,16 @@ static inline void *pointer_at(const void *base, int offset) {
   return *(void *const *)((const char *)base + offset);
 }
 
+/* 3.14 keeps flags in the lowest bits of a frame's pointers. */
+static inline const PyObject *object_at(const char *raw, int offset) {
+  return (PyObject *)((uintptr_t)pointer_at(raw, offset) & ~(uintptr_t)3);
+}
+
 static inline bool counts_instructions(void) { return !address_to_location; }
 
 static inline stack_frame open_frame(const char *raw) {
   if (!raw) return (stack_frame){0};
-  /* 3.14 keeps flags in the pointer's lowest bits. */
-  uintptr_t code = (uintptr_t)pointer_at(raw, layout.code) & ~(uintptr_t)3;
-  return (stack_frame){raw, (PyObject *)code,
+  return (stack_frame){raw, object_at(raw, layout.code),
                        counts_instructions() ? (uintptr_t) * (const int *)(raw + layout.instruction)
                                              : (uintptr_t)pointer_at(raw, layout.instruction)};
 }
@@ -72,13 +84,38 @@ stack_frame stack_caller(stack_frame frame) {
   return open_frame(pointer_at(frame.raw, layout.caller));
 }
 
+uint64_t stack_code_hash(stack_frame frame) {
+  uint64_t deaths_so_far = UNIPOOL_PEEK(*deaths_at(frame.code));
+  return unipool_hash((uintptr_t)frame.code + (deaths_so_far << 44), 64);
+}
+
 uint64_t stack_hash(const PyThreadState *thread, int depth) {
   uint64_t hash = 0;
   for (stack_frame at = stack_innermost(thread); at.raw && depth--; at = stack_caller(at)) {
-    uint64_t which = (uintptr_t)at.code + ((uint64_t)UNIPOOL_PEEK(*deaths_at(at.code)) << 44);
-    hash = unipool_hash((hash ^ hash >> 29) + unipool_hash(which, 64) + at.instruction, 64);
+    hash = unipool_hash((hash ^ hash >> 29) + stack_code_hash(at) + at.instruction, 64);
   }
-  return hash | (uint64_t)1 << 32;
+  return hash;
+}
+
+const PyObject *stack_first_argument(stack_frame frame) {
+  return object_at(frame.raw, first_argument);
+}
+
+bool stack_find_first_argument(const PyObject *given) {
+  const char *raw = learned ? stack_innermost(PyThreadState_Get()).raw : NULL;
+  for (int offset = 0; raw && offset < LARGEST_FRAME_HEAD; offset += (int)sizeof(void *)) {
+    first_argument = offset;
+    if (object_at(raw, offset) == given) return true;
+  }
+  return false;
+}
+
+/* It runs Python too, in hooks and custom functions, so only its name identifies it. */
+bool stack_is_autograds(void) {
+  static const char prefix[] = "pt_autograd_";
+  static _Thread_local char name[16];
+  if (!*name) prctl(PR_GET_NAME, name);
+  return !memcmp(name, prefix, sizeof prefix - 1);
 }
 
 /* 0 or less for a frame that has not begun, or has no line. */
@@ -153,5 +190,5 @@ bool stack_learn_layout(long minor_version) {
   stack_frame read = stack_innermost(PyThreadState_Get());
   if (read.code != code || line_number(read) != PyFrame_GetLineNumber(known)) return false;
   *(destructor *)((char *)code_type + DEALLOC_IN_TYPE) = count_and_destroy;
-  return true;
+  return learned = true;
 }

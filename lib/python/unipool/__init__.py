@@ -61,6 +61,10 @@ def install(**options: str | float | bool | os.PathLike[str] | list[str] | None)
         from .profiler import sites
 
         sites.start()
+    if _options.is_on("profile"):
+        from .profiler import ledger
+
+        ledger.start()
 
 
 def stats(device: int | str | None = None) -> Stats:
@@ -73,15 +77,19 @@ def stats(device: int | str | None = None) -> Stats:
     return _stats.read(_devices.pool_number(device))
 
 
-def holders(device: int | str | None = None, *, depth: int = 1) -> Holders:
+def holders(
+    device: int | str | None = None, *, at: str = "now", by: str = "line", depth: int = 1
+) -> Holders:
     """The live memory on `device`, or the current one, by framework, tag and line, largest first.
 
     Lines need the option `sites`. With `depth` 2 each line is split by its caller, and so on; with
     0 lines are left out. `holders() - before` is what has changed.
+
+    With the option `profile`, `at` may be "peak", and `by` may be "module" or "kind".
     """
     from .profiler.holders import read
 
-    return read(device, depth)
+    return read(device, at, by, depth)
 
 
 def on_shortage(callback: Callable[[int, int], object]) -> Registration:

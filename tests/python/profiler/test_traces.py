@@ -224,7 +224,12 @@ def test_format_2_gives_tags_lines_and_callers(tmp_path):
     shares = replay.shares(replay.Source(path, 0).events())
     step = ("/home/app/model.py", 7, "step"), ("/home/app/train.py", 31, "<module>")
     assert shares[Origin("torch", 'request/=1+1, "a"', step)] == replay.Share(
-        at_peak=30 * MiB, at_end=10 * MiB, allocated=30 * MiB, allocations=2
+        at_peak=30 * MiB,
+        at_end=10 * MiB,
+        allocated=30 * MiB,
+        allocations=2,
+        blocks_at_peak=2,
+        blocks_at_end=1,
     )
 
 

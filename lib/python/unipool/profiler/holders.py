@@ -1,14 +1,15 @@
-"""unipool.holders(): the live memory by framework, tag and line."""
+"""unipool.holders(): the memory that is live, or was at the peak, by line, module or kind."""
 
 from __future__ import annotations
 
 import ctypes
 import dataclasses
 from collections.abc import Iterable
-from ctypes import POINTER, c_char_p, c_int, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from .. import _core, _devices, _format, _options
+from . import ledger, models
 
 MOST_SHOWN = 20
 
@@ -26,6 +27,8 @@ class _Holder(ctypes.Structure):
         ("site", c_void_p),
         ("size", c_uint64),
         ("count", c_uint64),
+        ("module", c_uint32),
+        ("kind", c_int),
     )
 
 
@@ -34,7 +37,7 @@ _Visitor = ctypes.CFUNCTYPE(None, POINTER(_Holder), c_void_p)
 
 @dataclasses.dataclass(frozen=True)
 class Holder:
-    """The live blocks that have one framework, tag and line. None stands for not known."""
+    """Blocks that have all of these in common. None stands for not known, or not asked for."""
 
     framework: str
     tag: str | None
@@ -45,6 +48,8 @@ class Holder:
     count: int
     callers: tuple[Line, ...] = ()
     """File, line and function, from the innermost outwards, to the depth that was asked for."""
+    module: str | None = None
+    kind: str | None = None
 
     def _lines(self) -> list[Line]:
         if self.line is None:
@@ -65,29 +70,22 @@ class Holders(tuple[Holder, ...]):
     def __sub__(self, before: Holders) -> Holders:
         if not isinstance(before, Holders):
             return NotImplemented
-        changes: dict[Holder, tuple[int, int]] = {}
-        for sign, holders in ((1, self), (-1, before)):
-            for holder in holders:
-                key = dataclasses.replace(holder, size=0, count=0)
-                size, count = changes.get(key, (0, 0))
-                changes[key] = size + sign * holder.size, count + sign * holder.count
-        return Holders(
-            dataclasses.replace(key, size=size, count=count)
-            for key, (size, count) in changes.items()
-            if size or count
-        )
+        gone = (dataclasses.replace(h, size=-h.size, count=-h.count) for h in before)
+        return merged([*self, *gone])
 
     def _table(self) -> list[_format.Row]:
         def row(group: Iterable[Holder], *text: str) -> list[str]:
             size, count = sum(h.size for h in group), sum(h.count for h in group)
             return [_format.format_bytes(size), str(count), *map(_format.printable, text)]
 
-        rows: list[_format.Row] = [("size", "count", "framework", "tag", "line")]
+        named = [name for name in ("module", "kind") if any(getattr(h, name) for h in self)]
+        rows: list[_format.Row] = [("size", "count", "framework", *named, "tag", "line")]
         for holder in self[:MOST_SHOWN]:
             lines = " < ".join(_format.format_line(*line) for line in holder._lines())
-            rows.append(row([holder], holder.framework, holder.tag or "", lines))
+            texts = (getattr(holder, name) or "" for name in (*named, "tag"))
+            rows.append(row([holder], holder.framework, *texts, lines))
         if rest := self[MOST_SHOWN:]:
-            rows.append(row(rest, f"({len(rest)} more)", "", ""))
+            rows.append(row(rest, f"({len(rest)} more)", *[""] * len(named), "", ""))
         return rows
 
     def _hint(self) -> str:
@@ -101,7 +99,7 @@ class Holders(tuple[Holder, ...]):
         lines = (
             "  ".join(
                 f"{cell:{align}{width}}"
-                for cell, align, width in zip(row, ">><<<", widths, strict=True)
+                for cell, align, width in zip(row, ">><<<<<", widths, strict=False)
             )
             for row in table
         )
@@ -111,7 +109,27 @@ class Holders(tuple[Holder, ...]):
         return _format.as_html(*self._table()) + self._hint()
 
 
-def _copy(holder: _Holder) -> Holder:
+def merged(holders: Iterable[Holder]) -> Holders:
+    """Adds up those that differ only in size and count."""
+    sums: dict[Holder, tuple[int, int]] = {}
+    for holder in holders:
+        key = dataclasses.replace(holder, size=0, count=0)
+        size, count = sums.get(key, (0, 0))
+        sums[key] = size + holder.size, count + holder.count
+    return Holders(
+        dataclasses.replace(key, size=size, count=count)
+        for key, (size, count) in sums.items()
+        if size or count
+    )
+
+
+def _copy(holder: _Holder, by: str, modules: dict[int, str]) -> Holder:
+    """Where the module or the kind says nothing, the tag and the line are kept."""
+    framework, size, count = holder.owner.decode(), holder.size, holder.count
+    module = modules.get(holder.module)
+    kind = models.KINDS[holder.kind] if by == "kind" else None
+    if module or kind not in (None, "other"):
+        return Holder(framework, None, None, None, None, size, count, (), module, kind)
     lines: list[Line] = []
     address = holder.site
     while address:
@@ -119,18 +137,34 @@ def _copy(holder: _Holder) -> Holder:
         lines.append((site.file.decode(), site.line, site.function.decode()))
         address = site.caller
     file, line, function = lines[0] if lines else (None, None, None)
-    framework, tag = holder.owner.decode(), holder.tag.decode() or None
-    return Holder(framework, tag, file, line, function, holder.size, holder.count, (*lines[1:],))
+    tag = holder.tag.decode() or None
+    return Holder(framework, tag, file, line, function, size, count, (*lines[1:],), None, kind)
 
 
-def read(device: int | str | None, depth: int) -> Holders:
+def check_grouping(by: str, depth: int) -> None:
+    if by not in ("line", "module", "kind"):
+        raise ValueError(f'by is "line", "module" or "kind", not {by!r}')
     if not isinstance(depth, int) or depth < 0:
         raise ValueError(f"depth is a number of lines from 0, not {depth!r}")
+
+
+def read(device: int | str | None, at: str, by: str, depth: int) -> Holders:
+    if at not in ("now", "peak"):
+        raise ValueError(f'at is "now" or "peak", not {at!r}')
+    check_grouping(by, depth)
     found: list[Holder] = []
-    visit = _Visitor(lambda holder, _: found.append(_copy(holder.contents)))
+    modules: dict[int, str] = {}
+    visit = _Visitor(lambda holder, _: found.append(_copy(holder.contents, by, modules)))
+    number, depth = _devices.pool_number(device), min(depth, 2**31 - 1)
+    if (at, by) == ("now", "line"):
+        _core.check(_core.library.unipool_visit_holders(number, depth, visit, None))
+        return Holders(found)
+    ledger.check_started("the peak" if at == "peak" else f"a block's {by}")
+    if by != "line":
+        models.survey_all()
+    if by == "module":
+        modules.update(models.names())
     _core.check(
-        _core.library.unipool_visit_holders(
-            _devices.pool_number(device), min(depth, 2**31 - 1), visit, None
-        )
+        _core.library.unipool_adapter_visit_ledger(number, at == "peak", depth, visit, None)
     )
-    return Holders(found)
+    return merged(found)

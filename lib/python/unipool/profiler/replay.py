@@ -67,6 +67,8 @@ class Share:
     at_end: int = 0
     allocated: int = 0
     allocations: int = 0
+    blocks_at_peak: int = 0
+    blocks_at_end: int = 0
 
 
 def shares(events: Iterable[trace.Event]) -> dict[trace.Origin, Share]:
@@ -81,8 +83,10 @@ def shares(events: Iterable[trace.Event]) -> dict[trace.Origin, Share]:
         if kind == trace.ALLOCATE:
             share.allocated += size
             share.allocations += 1
+            share.blocks_at_end += size > 0
         elif kind == trace.FREE:
             size = -min(size, share.at_end)  # a log can start after an allocation
+            share.blocks_at_end -= size < 0 < share.blocks_at_end
         else:
             total -= unrouted.at_end
             unrouted.at_end, since_peak[id(unrouted)] = 0, unrouted
@@ -92,6 +96,6 @@ def shares(events: Iterable[trace.Event]) -> dict[trace.Origin, Share]:
         if total > peak:
             peak = total
             for changed in since_peak.values():
-                changed.at_peak = changed.at_end
+                changed.at_peak, changed.blocks_at_peak = changed.at_end, changed.blocks_at_end
             since_peak.clear()
     return {origin: share for origin, share in found.items() if share != Share()}
