@@ -7,6 +7,10 @@ extern "C" {
 uint32_t unipool_adapter_add_site(uint32_t caller, const char *file, int line,
                                   const char *function);
 void unipool_adapter_set_mark_provider(uint32_t (*marker)(const char *owner, bool with_site));
+void unipool_adapter_start_ledger(void *provider);
+unipool_status unipool_adapter_sample(int device);
+unipool_status unipool_adapter_visit_ledger(int device, bool at_peak, int depth,
+                                            unipool_holder_visitor *visit, void *argument);
 }
 
 namespace {
@@ -15,9 +19,9 @@ using namespace support;
 using Texts = std::vector<std::string>;
 
 // Each as "owner tag file:line<file:line size/count".
-Texts holders(int depth = 1) {
+Texts holders(int depth = 1, decltype(unipool_visit_holders) *visit = unipool_visit_holders) {
   Texts found;
-  MUST(unipool_visit_holders(
+  MUST(visit(
       0, depth,
       [](const unipool_holder *holder, void *argument) {
         std::string text = std::string(holder->owner) + " " + holder->tag + " ";
@@ -28,6 +32,12 @@ Texts holders(int depth = 1) {
       },
       &found));
   return found;
+}
+
+Texts at_peak() {
+  return holders(1, [](int device, int depth, unipool_holder_visitor *visit, void *argument) {
+    return unipool_adapter_visit_ledger(device, true, depth, visit, argument);
+  });
 }
 
 void *alloc_tagged(const std::string &tag, size_t size) {
@@ -157,6 +167,34 @@ TEST_F(Holders, AreReadWhileOtherThreadsTagAndAllocate) {
   });
   while (!done) EXPECT_LE(holders().size(), 1U);
   worker.join();
+}
+
+TEST_F(Holders, ThePeakKeepsItsTagsAfterItsBlocksHaveDied) {
+  unipool_adapter_start_ledger(nullptr);
+  release(alloc_tagged("spike", kMiB));
+  for (int request = 0; request < 34000; request++)
+    release(alloc_tagged(std::to_string(request), 1));
+  EXPECT_EQ(at_peak(), Texts{"c spike 1048576/1"});
+}
+
+TEST_F(Holders, ThePeakIsReadAndResetWhileOtherThreadsAllocate) {
+  unipool_adapter_start_ledger(nullptr);
+  std::atomic<int> running{2};
+  auto work = [&] {
+    for (int lap = 0; lap < 3000; lap++) release(alloc(lap % 2 ? 100 : 2 * kMiB));
+    running--;
+  };
+  std::thread first(work);
+  std::thread second(work);
+  while (running) {
+    EXPECT_LE(at_peak().size(), 1U);
+    MUST(unipool_adapter_sample(0));
+    MUST(unipool_reset_peaks(0));
+  }
+  first.join();
+  second.join();
+  MUST(unipool_reset_peaks(0));
+  EXPECT_EQ(at_peak(), Texts{});
 }
 
 }  // namespace

@@ -16,6 +16,7 @@ static PyMethodDef methods[] = {
      "Takes a function and its argument."},
     {"number_module", modules_number, METH_VARARGS, "Takes a module's id and its number."},
     {"classify", modules_classify, METH_VARARGS, "Takes an address, size, kind and module."},
+    {"instances", modules_instances, METH_VARARGS, "Every object of either of two classes."},
     {"note_capture", modules_note_capture, METH_O, "Takes whether PyTorch is capturing a graph."},
     {"watch_shortages", shortage_watch, METH_O, "Takes the callbacks' list, after a change."},
     {NULL, NULL, 0, NULL}};

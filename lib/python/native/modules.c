@@ -174,6 +174,26 @@ PyObject *modules_classify(PyObject *module, PyObject *arguments) {
   Py_RETURN_NONE;
 }
 
+/* In Python another thread could run while the list of all objects lives, and it could then not
+ * resize a tuple that it is building. */
+PyObject *modules_instances(PyObject *module, PyObject *arguments) {
+  (void)module;
+  PyTypeObject *bases[2];
+  if (!PyArg_ParseTuple(arguments, "O!O!", &PyType_Type, bases, &PyType_Type, bases + 1))
+    return NULL;
+  PyObject *collector = PyImport_ImportModule("gc");
+  PyObject *all = collector ? PyObject_CallMethod(collector, "get_objects", NULL) : NULL;
+  PyObject *found = all ? PyList_New(0) : NULL;
+  for (Py_ssize_t index = 0; found && index < PyList_Size(all); index++) {
+    PyObject *each = PyList_GetItem(all, index);
+    bool wanted = PyObject_TypeCheck(each, bases[0]) || PyObject_TypeCheck(each, bases[1]);
+    if (wanted && PyList_Append(found, each)) Py_CLEAR(found);
+  }
+  Py_XDECREF(all);
+  Py_XDECREF(collector);
+  return found;
+}
+
 PyObject *modules_note_capture(PyObject *module, PyObject *begins) {
   (void)module;
   capturing = begins == Py_True;

@@ -65,6 +65,7 @@ PyObject *modules_watch(PyObject *module, PyObject *arguments);
 PyObject *modules_call_uncompiled(PyObject *module, PyObject *arguments);
 PyObject *modules_number(PyObject *module, PyObject *arguments);
 PyObject *modules_classify(PyObject *module, PyObject *arguments);
+PyObject *modules_instances(PyObject *module, PyObject *arguments);
 PyObject *modules_note_capture(PyObject *module, PyObject *begins);
 void modules_begin_backward(void);
 PyObject *modules_end_backward(PyObject *result); /* passes on the result, or its exception */

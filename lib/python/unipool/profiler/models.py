@@ -4,10 +4,8 @@ A kind holds for a block's whole life, so it is enough to look once while the bl
 """
 
 import functools
-import gc
 import itertools
 import operator
-import re
 import sys
 import time
 import weakref
@@ -35,7 +33,6 @@ SHARE_OF_TIME_FOR_SURVEYS = 0.005
 # Each call of a module reads this attribute, which is None in the class.
 _READ_BY_CALLS = "_compiled_call_impl"
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 torch: Any = None  # until the program imports it
 
@@ -59,14 +56,20 @@ _optimizers = weakref.WeakValueDictionary[int, Any]()
 _stepped = weakref.WeakValueDictionary[int, Any]()
 _with_loose_parameters = weakref.WeakValueDictionary[int, Any]()
 _next_survey = 0.0
+_backward_passes = itertools.count()
 
 
 def names() -> dict[int, str]:
     return {number: name for name, number in list(_numbers.items())}
 
 
-def _fold(path: str) -> str:
-    return _INDEX.sub("*", ".".join(part for part in path.split(".") if part not in _WRAPPERS))
+def _fold(path: str, model: Any) -> str:
+    """A path that would say nothing by itself starts with the model's class."""
+    parts = ["*" if part.isdecimal() else part for part in path.split(".")]
+    parts = [part for part in parts if part and part not in _WRAPPERS]
+    if parts[:1] in ([], ["*"]):
+        parts.insert(0, type(getattr(model, "_orig_mod", model)).__name__)
+    return ".".join(parts)
 
 
 def _forget(key: int, _: object) -> None:
@@ -82,7 +85,7 @@ def _name(model: Any) -> list[_Known]:
     for path, module in members:
         if (key := id(module)) in _modules and _modules[key].model_size > size:
             continue
-        number = _numbers[(_fold(path) or type(module).__name__) if size else "compiled"]
+        number = _numbers[_fold(path, model) if size else "compiled"]
         _modules[key] = _Known(weakref.ref(module, functools.partial(_forget, key)), number, size)
         named.append(_modules[key])
         _frames.number_module(key, number)
@@ -165,9 +168,8 @@ def _survey() -> None:
 
 def _search_and_survey(_: None) -> None:
     """Finds the modules and optimizers that have not run yet, or run only as compiled code."""
-    bases = torch.nn.Module, torch.optim.Optimizer
     modules = []
-    for found in [each for each in gc.get_objects() if issubclass(type(each), bases)]:
+    for found in _frames.instances(torch.nn.Module, torch.optim.Optimizer):
         if not issubclass(type(found), torch.nn.Module):
             _optimizers[id(found)] = found
         elif "_modules" in vars(found):  # or its constructor has not run
@@ -191,7 +193,8 @@ def _on_first_call(model: Any) -> None:
 
 
 def _after_backward() -> None:
-    if not _next_survey:
+    # The second search finds the state that a compiled optimizer has made since the first.
+    if next(_backward_passes) < 2:
         return _search_and_survey(None)
     if time.monotonic() > _next_survey:
         return _survey()

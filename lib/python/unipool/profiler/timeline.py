@@ -101,6 +101,8 @@ def _moments(events: Iterable[trace.Event]) -> list[_Moment]:
     now = period = closes_at = 0.0
     for seconds, kind, size, origin, _, _, _, reserved in events:
         began = seconds if began is None else began
+        if period and seconds - began > now + period and live != moments[-1].live:
+            moments.append(_Moment(now, live, held, dict(owners)))  # what stays during a pause
         now = seconds - began
         if kind == trace.SAMPLE:
             owners[unrouted] -= outside
@@ -115,8 +117,8 @@ def _moments(events: Iterable[trace.Event]) -> list[_Moment]:
         owners[origin.owner] += size
         live += size
         if now >= closes_at:
-            if len(moments) == MOST_POINTS - 2:
-                moments = list(map(_fuller, moments[::2], moments[1::2]))
+            if len(moments) >= MOST_POINTS - 4:
+                moments = list(map(_fuller, moments[::2], [*moments[1::2], moments[-1]]))
                 period = now / len(moments)
             moments.append(_Moment(now, live, held, dict(owners)))
             closes_at = now + period
