@@ -83,7 +83,7 @@ static void remove_entry(unipool_block *block) {
   ledger *book = ledgers[unipool_next_number(block->device)];
   unipool_entry *entry = &book->entries[index];
   unipool_fate fate = runs_backward ? UNIPOOL_FREED_BY_BACKWARD : UNIPOOL_FREED;
-  entry->purpose.kind = unipool_kind_of(entry->purpose, entry->birth, fate, passes);
+  entry->purpose.kind = (uint8_t)unipool_kind_of(entry->purpose, entry->birth, fate, passes);
   unipool_timeline_add(&book->timeline, entry->birth, entry->size, entry->owner,
                        entry->purpose.kind);
   book->live -= entry->size;
@@ -186,7 +186,7 @@ void unipool_adapter_classify(void *ptr, size_t size, unipool_kind kind, uint32_
   lock_ledgers();
   if (block->entry) {
     unipool_entry *entry = &ledgers[unipool_next_number(block->device)]->entries[block->entry];
-    entry->purpose.kind = kind;
+    entry->purpose.kind = (uint8_t)kind;
     entry->purpose.module = entry->size > size ? 0 : module;
   }
   unlock_ledgers();
@@ -198,7 +198,7 @@ static void visit_entries(const ledger *book, bool at_peak,
   for (uint32_t index = 1; book && index <= book->count; index++) {
     unipool_entry entry = book->entries[index];
     if (!entry.birth || (at_peak ? entry.birth > book->peak_moment : entry.freed)) continue;
-    entry.purpose.kind = unipool_kind_of(entry.purpose, entry.birth, UNIPOOL_KEPT, passes);
+    entry.purpose.kind = (uint8_t)unipool_kind_of(entry.purpose, entry.birth, UNIPOOL_KEPT, passes);
     visit(&entry, argument);
   }
 }

@@ -68,7 +68,7 @@ static unipool_purpose read_stack(const PyThreadState *thread, bool in_backward)
         break;
       case MODULE:
         if (!found.module) found.module = number_of(stack_first_argument(at));
-        found.phase = forward;
+        found.phase = (uint8_t)forward;
         break;
       case RECOMPUTATION:
         found.phase = UNIPOOL_IN_RECOMPUTATION;

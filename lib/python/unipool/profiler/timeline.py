@@ -150,15 +150,9 @@ def peak_of(
 ) -> holders.Holders:
     """A trace has no modules or kinds, so its holders are told apart by line whatever `by` is."""
     holders.check_grouping(by, depth)
-    shares = replay.shares(_events(path, device))
-    return holders.merged(
-        holders.Holder(
-            owner,
-            tag or None,
-            *(lines[0] if lines and depth else (None, None, None)),
-            share.at_peak,
-            share.blocks_at_peak,
-            lines[1:depth],
-        )
-        for (owner, tag, lines), share in shares.items()
-    )
+    found = []
+    for (owner, tag, lines), share in replay.shares(_events(path, device)).items():
+        file, line, function = lines[0] if lines and depth else (None, None, None)
+        size, count, callers = share.at_peak, share.blocks_at_peak, lines[1:depth]
+        found.append(holders.Holder(owner, tag or None, file, line, function, size, count, callers))
+    return holders.merged(found)
