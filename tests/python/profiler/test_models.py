@@ -20,7 +20,6 @@ pytestmark = [
         or not all(map(importlib.util.find_spec, ["sympy", "networkx", "filelock"])),
         reason="needs PyTorch, and what torch.compile imports",
     ),
-    pytest.mark.isolated(**torch_on_fake_driver()),
 ]
 LAYERS, WEIGHT, BATCH, SPIKE = 3, 4096, MiB, 64 * MiB
 
@@ -203,6 +202,7 @@ def check_modules_are_as_they_were(torch):
     assert not [file for file in called if file.startswith(os.path.dirname(unipool.__file__))]
 
 
+@pytest.mark.isolated(**torch_on_fake_driver())
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_each_kind_and_module_has_its_size():
     """One test, since importing PyTorch takes most of the time."""
@@ -219,3 +219,15 @@ def test_each_kind_and_module_has_its_size():
     ):
         check(torch)
         gc.collect()
+
+
+@pytest.mark.isolated(**torch_on_fake_driver("2.6.0"))
+def test_torchscript_takes_a_module_that_has_been_called():
+    unipool.install(profile=True, exclude="torch")
+    import torch
+
+    module = torch.nn.Sequential(torch.nn.PReLU())
+    module(data := torch.ones(1))
+    for other in (torch.jit.script(module), torch.jit.trace(module, data)):
+        assert other(data) == 1
+        assert not other._c.hasattr("_compiled_call_impl")

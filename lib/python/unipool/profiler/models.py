@@ -228,6 +228,11 @@ def _watch_dynamo() -> None:
         sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
 
 
+def _watch_torchscript() -> None:
+    """It would try to compile the attribute, once a module has its own."""
+    sys.modules["torch.jit._recursive"].ignored_attributes.append(_READ_BY_CALLS)
+
+
 def _watch_modules() -> None:
     global torch
     torch = sys.modules["torch"]
@@ -253,3 +258,4 @@ def watch() -> None:
     _imports.when_imported("torch.optim.optimizer", _watch_optimizers)
     _imports.when_imported("torch.cuda.graphs", _watch_captures)
     _imports.when_imported("torch._dynamo.eval_frame", _watch_dynamo)
+    _imports.when_imported("torch.jit._recursive", _watch_torchscript)
