@@ -53,7 +53,11 @@ def test_the_peak_needs_the_option_and_counts_what_was_live_before_it():
 def test_a_long_random_run_keeps_its_peak_and_only_true_points():
     timeline.start()
     chance, live, now = random.Random(0), [], Counter()
-    states, peak, highest = {(0, 0)}, Counter(), 0
+    states, peak = {(0, 0)}, Counter()
+    # The highest point is brief and early, so that it has to outlast the thinning.
+    _core.free(take(highest := 500 * MiB, "torch"), 0)
+    states.add((highest, 0))
+    unipool.reset_peaks()
     for step in range(4 * timeline.MOST_POINTS):
         if live and chance.random() < len(live) / 40:
             address, key, size = live.pop(chance.randrange(len(live)))
@@ -65,7 +69,6 @@ def test_a_long_random_run_keeps_its_peak_and_only_true_points():
                 live.append((take(size := chance.randrange(1, MiB), key[0]), key, size))
         now[key] += size
         states.add((now["torch", "a"] + now["torch", "b"], now["cupy", "a"] + now["cupy", "b"]))
-        highest = max(highest, now.total())
         if now.total() > peak.total():
             peak = +now
         if chance.random() < 0.7:
