@@ -78,6 +78,7 @@ class Build(build_ext):
         super().build_extensions()
         shutil.copytree("include", package / "include", dirs_exist_ok=True)
         shutil.copy("lib/frameworks/tensorflow/unipool-tensorflow.pth", package.parent)
+        shutil.copy("lib/python/unipool-ipc.pth", package.parent)
         for source in TORCH_SOURCES:
             copy = package / "source" / source
             copy.parent.mkdir(parents=True, exist_ok=True)

@@ -89,6 +89,19 @@ extern "C" CUresult fake_cuda_ipc_export(void *handle, CUdeviceptr address) {
   return CUDA_SUCCESS;
 }
 
+extern "C" CUresult cuIpcGetMemHandle(void *handle, CUdeviceptr address) {
+  return fake_cuda_ipc_export(handle, address);
+}
+
+extern "C" CUresult cuMemGetAddressRange_v2(CUdeviceptr *start, size_t *size, CUdeviceptr address) {
+  FAKE_CALL(0);
+  const auto *found = containing(address);
+  if (!found) return kInvalidValue;
+  *start = found->first;
+  *size = found->second.size;
+  return CUDA_SUCCESS;
+}
+
 extern "C" CUresult fake_cuda_ipc_open(CUdeviceptr *ptr, const void *handle) {
   FAKE_CALL(0);
   Whereabouts where = Whereabouts::in(handle);

@@ -6,6 +6,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cstring>
+
 #include "tests/fake_driver/memory.h"
 
 namespace fake {
@@ -17,9 +19,18 @@ struct Page {
   uint64_t size = 0;
   int device = 0;
   bool rdma = false;
+  bool exportable = false;
+  int imported_from = -1;  // the owner's file, until the handle is released
+  bool imported = false;
   bool has_handle = true;
   int mappings = 0;
   History history;
+};
+
+// What an importer finds at an exported descriptor's position, which is just before the page.
+struct Label {
+  uint64_t size;
+  CUuuid gpu;
 };
 
 struct Mapping {
@@ -79,6 +90,11 @@ void map_on_host(uint64_t address, uint64_t size, int protection, int flags, int
 void free_if_unused(uint64_t handle) {
   const Page &page = virtual_memory().pages.at(handle);
   if (page.has_handle || page.mappings) return;
+  // A page that another process still has stays on the device, here for good.
+  if (page.imported || is_open_elsewhere(virtual_memory().file, handle, page.size)) {
+    virtual_memory().pages.erase(handle);
+    return;
+  }
   fallocate(virtual_memory().file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
             static_cast<off_t>(handle), static_cast<off_t>(page.size));
   release_to_device(page.device, page.size);
@@ -115,7 +131,7 @@ void use_mapped(const Stream &stream, Step step, CUdeviceptr address, size_t siz
     auto &[start, mapping] = *mapping_at(address);
     Page &page = virtual_memory().pages.at(mapping.handle);
     uint64_t stop = std::min<uint64_t>(end, start + mapping.size);
-    if (!mapping.devices.count(page.device))
+    if (page.imported ? mapping.devices.empty() : !mapping.devices.count(page.device))
       violation("%#llx was used, and its access is not set", address);
     if (!page.history.add(stream.clock, step, address - start, stop - start, access))
       violation("%#llx was used before earlier work on its page was ordered first", address);
@@ -168,10 +184,11 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
   if (!take_after_trimming(properties->location.id, size, nullptr)) return CUDA_ERROR_OUT_OF_MEMORY;
   VirtualMemory &all = virtual_memory();
   *handle = all.file_size;
-  all.file_size += size;
+  all.file_size += size + kPageGranularity;
   if (ftruncate(all.file, static_cast<off_t>(all.file_size))) violation("no file for the pages");
-  all.pages[*handle] = {size, properties->location.id,
-                        properties->allocFlags.gpuDirectRDMACapable != 0};
+  all.pages[*handle] = {
+      size, properties->location.id, properties->allocFlags.gpuDirectRDMACapable != 0,
+      properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR};
   state().outstanding += size;
   return CUDA_SUCCESS;
 }
@@ -182,8 +199,46 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   Page *page = page_of(handle);
   if (!page) violation("a page was released twice");
   if (!page->history.all_before(Clock())) violation("a page was released with work on it pending");
+  if (page->imported) close(page->imported_from);
   page->has_handle = false;
   free_if_unused(handle);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemExportToShareableHandle(void *descriptor, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType, unsigned long long) {
+  FAKE_CALL(0);
+  const Page *page = page_of(handle);
+  if (!page || !page->exportable) return kInvalidValue;
+  int file = reopen(getpid(), virtual_memory().file);
+  if (file < 0) return CUDA_ERROR_UNKNOWN;
+  Label label = {page->size, uuid_of(page->device)};
+  off_t position = lseek(file, static_cast<off_t>(handle - sizeof label), SEEK_SET);
+  if (pwrite(file, &label, sizeof label, position) < 0) violation("a page cannot be exported");
+  mark_open(file, handle, page->size);
+  *static_cast<int *>(descriptor) = file;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *descriptor,
+                                        CUmemAllocationHandleType) {
+  FAKE_CALL(0);
+  FAKE_TRY(require_relaxed());
+  int file = static_cast<int>(reinterpret_cast<intptr_t>(descriptor));
+  Label label;
+  if (pread(file, &label, sizeof label, lseek(file, 0, SEEK_CUR)) != sizeof label)
+    return kInvalidValue;
+  Page page = {label.size, settings().devices - 1};
+  for (; page.device >= 0; page.device--) {
+    CUuuid gpu = uuid_of(page.device);
+    if (!memcmp(&gpu, &label.gpu, sizeof gpu)) break;
+  }
+  page.imported = true;
+  page.imported_from = fcntl(file, F_DUPFD_CLOEXEC, 0);
+  if (page.imported_from < 0) return CUDA_ERROR_UNKNOWN;
+  *handle = virtual_memory().file_size;
+  virtual_memory().file_size += kPageGranularity;
+  virtual_memory().pages[*handle] = std::move(page);
   return CUDA_SUCCESS;
 }
 
@@ -221,7 +276,9 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
       has_mappings(address, size))
     return kInvalidValue;
   if (offset || size != page->size) return kNotSupported;
-  map_on_host(address, size, PROT_READ | PROT_WRITE, MAP_SHARED, all.file, handle);
+  int file = page->imported ? page->imported_from : all.file;
+  uint64_t start = page->imported ? lseek(file, 0, SEEK_CUR) + sizeof(Label) : handle;
+  map_on_host(address, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, start);
   all.mappings[address] = {size, handle};
   page->mappings++;
   return CUDA_SUCCESS;

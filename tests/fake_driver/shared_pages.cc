@@ -74,9 +74,18 @@ void share_pages(void *handle, uint64_t address, uint64_t size, int device) {
   memcpy(handle, &where, offsetof(Whereabouts, device) + sizeof device);
 }
 
-bool is_open_elsewhere(uint64_t address, uint64_t size) {
+void mark_open(int file, uint64_t address, uint64_t size) {
+  struct flock lock = lock_on(F_RDLCK, address, size);
+  fcntl(file, F_OFD_SETLK, &lock);
+}
+
+bool is_open_elsewhere(int file, uint64_t address, uint64_t size) {
   struct flock lock = lock_on(F_WRLCK, address, size);
-  return !fcntl(own_pages(), F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
+  return !fcntl(file, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
+}
+
+bool is_open_elsewhere(uint64_t address, uint64_t size) {
+  return is_open_elsewhere(own_pages(), address, size);
 }
 
 ForeignPages::ForeignPages(int file, const Whereabouts &where)
@@ -84,8 +93,7 @@ ForeignPages::ForeignPages(int file, const Whereabouts &where)
       where_(where),
       mapping_(
           map(nullptr, where.address % kPage + where.size, file, where.address / kPage * kPage)) {
-  struct flock lock = lock_on(F_RDLCK, where.address, where.size);
-  fcntl(file, F_OFD_SETLK, &lock);
+  mark_open(file, where.address, where.size);
 }
 
 void ForeignPages::close() {

@@ -27,6 +27,9 @@ int reopen(pid_t process, int file);
 // Moves the bytes into the file, and writes their Whereabouts to a handle of 64 bytes.
 void share_pages(void *handle, uint64_t address, uint64_t size, int device);
 
+// The mark lasts while any descriptor or mapping of that opening does.
+void mark_open(int file, uint64_t address, uint64_t size);
+bool is_open_elsewhere(int file, uint64_t address, uint64_t size);
 bool is_open_elsewhere(uint64_t address, uint64_t size);
 
 class ForeignPages {

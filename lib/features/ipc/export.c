@@ -1,11 +1,14 @@
-/* The sender's side of IPC: exports a segment, for another process to map. */
+/* The sender's side of IPC: exports a block, for another process to map. */
 #include <fcntl.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "lib/core/api/inspect.h"
 #include "lib/core/policy/pool.h"
+#include "lib/core/sources/choice.h"
 #include "lib/core/support/message.h"
+#include "lib/core/support/options.h"
+#include "lib/core/support/owners.h"
 
 _Static_assert(sizeof(CUuuid) == sizeof((unipool_export *)0)->gpu &&
                    sizeof(CUmemPoolPtrExportData) == sizeof((unipool_export *)0)->for_driver,
@@ -38,53 +41,85 @@ static CUresult export_pool(const unipool_memory *memory, int *descriptor) {
   return result;
 }
 
-static unipool_segment *segment_of(const void *address, int *ordinal) {
-  unipool_block *block = unipool_claim_around(address);
-  if (!block) return NULL;
-  unipool_segment *segment = block->segment;
-  *ordinal = block->device;
-  unipool_block_publish(block);
-  return segment;
+#define REMEDY "; set UNIPOOL_POOL=mapped"
+
+/* The driver never returns pool memory that was exported, so later segments come from pages. Not
+ * where the program has chosen the pool, or has a library that can share nothing else. */
+static void change_to_pages(unipool_pool_state *pool) {
+  if (unipool_option_value(UNIPOOL_OPTION_POOL) != UNIPOOL_POOL_AUTO || unipool_unrouted_named())
+    return;
+  unipool_slow_path_lock(pool);
+  if (!unipool_memory_has_used_pages(&pool->memory))
+    unipool_memory_use_pages(&pool->memory, "the process has sent memory to another");
+  unipool_slow_path_unlock(pool);
 }
 
-unipool_status unipool_adapter_export(const void *address, unipool_export *exported,
-                                      int *descriptor) {
-  int ordinal;
-  unipool_segment *segment = segment_of(address, &ordinal);
-  if (!segment) return unipool_fail(UNIPOOL_INVALID_POINTER, "the memory is not unipool's");
-  if (segment->source->spills)
-    return unipool_fail(UNIPOOL_UNSUPPORTED, "the memory has been spilled to the host");
+static unipool_status export_segment(unipool_pool_state *pool, unipool_segment *segment,
+                                     unipool_export *exported, int *descriptor) {
+  if (!pool->memory.exportable) {
+    return unipool_fail(UNIPOOL_UNSUPPORTED, "the pool of device %d cannot be exported" REMEDY,
+                        pool->device->ordinal);
+  }
   if (segment->size > UNIPOOL_LARGEST_EXPORT) {
     return unipool_fail(UNIPOOL_UNSUPPORTED,
-                        "it lies in an allocation of %s, and the driver cannot send one of over %s",
+                        "it lies in an allocation of %s, and the driver's pool cannot send one of "
+                        "over %s" REMEDY,
                         UNIPOOL_BYTES(segment->size), UNIPOOL_BYTES(UNIPOOL_LARGEST_EXPORT));
   }
-  unipool_pool_state *pool = unipool_pool_started(ordinal);
-  if (!pool->memory.exportable)
-    return unipool_fail(UNIPOOL_UNSUPPORTED, "the pool of device %d cannot be exported", ordinal);
-
   unipool_scope scope;
-  CUuuid gpu;
   CUmemPoolPtrExportData data = {{0}};
   UNIPOOL_TRY(unipool_pool_enter(pool, &scope));
   CUresult result = export_pool(&pool->memory, descriptor);
-  if (!result) result = unipool_cuda.device_uuid(&gpu, ordinal);
   if (!result) result = unipool_cuda.pointer_export(&data, segment->address);
+  if (!result) change_to_pages(pool);
   unipool_scope_leave(&scope);
   UNIPOOL_TRY(unipool_driver_status(result, "exporting memory"));
   unipool_heap_note_export(&pool->heap, segment);
-  *exported = (unipool_export){.segment = segment->address, .device = ordinal};
-  memcpy(exported->gpu, &gpu, sizeof gpu);
+  exported->segment = segment->address;
   memcpy(exported->for_driver, &data, sizeof data);
   return UNIPOOL_OK;
 }
 
-bool unipool_adapter_has_unexportable(void) {
-  for (int ordinal = 0; ordinal < UNIPOOL_MAX_DEVICES && !unipool_forked; ordinal++) {
-    const unipool_pool_state *pool = unipool_pool_started(ordinal);
-    if (pool &&
-        (!pool->memory.exportable || pool->memory.spilled || pool->heap.too_large_to_export))
-      return true;
+/* It only names the block's pages. A receiver asks for their descriptors when it maps them. */
+static unipool_status export_pages(const unipool_pool_state *pool, unipool_segment *segment,
+                                   unipool_block_info block, unipool_export *exported) {
+  if (!pool->memory.pages.properties.requestedHandleTypes) {
+    return unipool_fail(UNIPOOL_UNSUPPORTED,
+                        "device %d cannot export mapped pages; set UNIPOOL_POOL=plain",
+                        block.device);
   }
-  return false;
+  const unipool_view *view = segment->handle;
+  uint64_t offset = (uintptr_t)block.ptr - view->address;
+  exported->view = view->number;
+  exported->slot = offset / UNIPOOL_PAGE;
+  exported->pages = (offset + block.size - 1) / UNIPOOL_PAGE + 1 - exported->slot;
+  exported->segment = view->address + exported->slot * UNIPOOL_PAGE;
+  segment->sent = true;
+  return UNIPOOL_OK;
+}
+
+unipool_status unipool_adapter_export(const void *address, unipool_export *exported,
+                                      int *descriptor) {
+  unipool_block *claimed = unipool_claim_around(address);
+  if (!claimed) return unipool_fail(UNIPOOL_INVALID_POINTER, "the memory is not unipool's");
+  unipool_segment *segment = claimed->segment;
+  unipool_block_info block = unipool_block_describe(claimed);
+  unipool_block_publish(claimed);
+  unipool_pool_state *pool = unipool_pool_started(block.device);
+  if (!pool) return unipool_fail(UNIPOOL_INVALID_POINTER, "the memory is not a device's");
+  if (segment->source->spills) {
+    return unipool_fail(UNIPOOL_UNSUPPORTED,
+                        "the memory has been spilled to the host; make room and send a clone");
+  }
+  if (segment->source == &unipool_plain_source && !pool->memory.managed)
+    return unipool_fail(UNIPOOL_INVALID_POINTER, "the memory is plain memory");
+
+  CUuuid gpu;
+  UNIPOOL_TRY(unipool_driver_status(unipool_cuda.device_uuid(&gpu, block.device), "naming a GPU"));
+  *exported = (unipool_export){.device = block.device};
+  memcpy(exported->gpu, &gpu, sizeof gpu);
+  *descriptor = -1;
+  return segment->source == &unipool_mapped_source
+             ? export_pages(pool, segment, block, exported)
+             : export_segment(pool, segment, exported, descriptor);
 }

@@ -1,10 +1,12 @@
 """What torch.multiprocessing promises of CUDA tensors, between one sender and one receiver.
 
-    ipc.py native | exported | moved [kernels | full-gpu]
+    ipc.py native | auto | mapped | plain [kernels | full-gpu]
 
 Only the sender installs unipool. With no second word it runs on the fake driver too.
 """
 
+import ctypes
+import io
 import multiprocessing.connection
 import os
 import pickle
@@ -12,7 +14,6 @@ import sys
 import threading
 import time
 import traceback
-import warnings
 
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
@@ -105,8 +106,16 @@ def clone_of(name):
     return kept["clone"]
 
 
+class OnlyPyTorch(pickle.Unpickler):
+    """As strict as SGLang's."""
+
+    def find_class(self, module, name):
+        assert module.split(".")[0] == "torch", f"the pickle names {module}.{name}"
+        return super().find_class(module, name)
+
+
 def rebuild(name, pickled):
-    function, arguments = pickle.loads(pickled)
+    function, arguments = OnlyPyTorch(io.BytesIO(pickled)).load()
     kept[name] = function(*arguments[:6], 0, *arguments[7:])  # as vLLM sets the device
 
 
@@ -134,6 +143,44 @@ def read_slowly_and_drop(name):
     del kept[name]
 
 
+def rebuild_on_a_peer(pickled):
+    function, arguments = pickle.loads(pickled)
+    tensor = function(*arguments[:6], 1, *arguments[7:])
+    seen = tensor.device.index, tensor.cpu().tolist()
+    tensor.copy_(torch.tensor([7, 8, 9]))
+    return seen
+
+
+def drop_under_a_blocked_reader(name):
+    """Says whether the reader is still blocked after the drop."""
+    libc, semaphore = ctypes.CDLL(None), (ctypes.c_long * 8)()
+    side, kept["seen"] = torch.cuda.Stream(), kept[name].clone()
+    kept["seen"].copy_(torch.zeros(4, dtype=torch.int64))
+    torch.cuda.synchronize()
+    libc.sem_init(semaphore, 0, 0)
+    kept["unblock"] = lambda: libc.sem_post(semaphore)
+    kept["timer"] = threading.Timer(10, kept["unblock"])
+    kept["timer"].start()
+    stream = ctypes.c_void_p(side.cuda_stream)
+    assert not ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(stream, libc.sem_wait, semaphore)
+    with torch.cuda.stream(side):
+        kept["seen"].copy_(kept[name], non_blocking=True)
+    del kept[name]
+    return not side.query()
+
+
+def unblock_the_reader():
+    kept["timer"].cancel()
+    kept["unblock"]()
+    torch.cuda.synchronize()
+    return read("seen")
+
+
+def write_slowly_and_drop(name):
+    torch.cuda._sleep(400_000_000)
+    kept.pop(name).fill_(9)
+
+
 # These run in the sender.
 
 
@@ -147,7 +194,7 @@ def writes_are_seen_both_ways_and_nothing_moves(receiver):
     torch.cuda.synchronize()
     assert receiver(read, "view") == [1, 2, 3]
     assert torch.cuda.memory_allocated() == before[1]
-    assert (whole.data_ptr() == before[0]) == (MODE != "moved")
+    assert whole.data_ptr() == before[0]
     receiver(drop, "view")
 
 
@@ -208,22 +255,59 @@ def handles_may_be_pickled_and_sent_by_other_means(receiver):
 
 def a_graphs_tensor_is_sent_and_follows_its_replays(receiver):
     source, graph = numbers(3), torch.cuda.CUDAGraph()
-    if MODE != "moved":
-        receiver(keep, "source", source)
+    receiver(keep, "source", source)
     with torch.cuda.graph(graph):
         result = source.clone()
     receiver(keep, "result", result)
-    if MODE != "moved":
-        receiver(write, "source", [4, 5, 6])
-        receiver(drop, "source")
+    receiver(write, "source", [4, 5, 6])
+    receiver(drop, "source")
     graph.replay()
     torch.cuda.synchronize()
     assert receiver(read, "result") == source.cpu().tolist()
     receiver(drop, "result")
 
 
+def a_drop_waits_for_no_other_stream_and_its_block_does(receiver):
+    receiver(keep, "neighbour", numbers(4))  # natively, the last drop in a segment waits
+    receiver(keep, "read", numbers(4, 20))
+    receiver(allocator)
+    torch.cuda.ipc_collect()
+    held = torch.cuda.memory_allocated()
+
+    def is_freed():
+        torch.cuda.ipc_collect()
+        return torch.cuda.memory_allocated() < held
+
+    is_blocked = receiver(drop_under_a_blocked_reader, "read")
+    freed_early = is_freed()
+    seen = receiver(unblock_the_reader)
+    assert is_blocked and seen == [20, 21, 22, 23]
+    assert not freed_early or MODE in ("native", "plain")
+    deadline = time.monotonic() + 10
+    while not is_freed():
+        assert time.monotonic() < deadline, "the sender was never told of the drop"
+    receiver(drop, "neighbour")
+
+
+def mapped_pages_are_rebuilt_on_a_peer(receiver):
+    if MODE != "mapped" or torch.cuda.device_count() < 2:
+        return
+    tensor = numbers(3)
+    assert receiver(rebuild_on_a_peer, pickle.dumps(reduce_tensor(tensor))) == (1, [0, 1, 2])
+    assert tensor.cpu().tolist() == [7, 8, 9]
+
+
+def plain_memory_has_the_drivers_own_handle(receiver):
+    if MODE != "plain":
+        return
+    storage = numbers(2, 1).untyped_storage()
+    shared = storage._share_cuda_()
+    assert len(shared[1]) == 64
+    assert receiver(open_storage, pickle.dumps(shared))[2][::8] == [1, 2]
+
+
 def a_forked_child_has_no_descriptor_of_ours(receiver):
-    if MODE != "exported":
+    if MODE != "auto":
         return
     from unipool.ipc import sender
 
@@ -241,6 +325,13 @@ def the_receiver_waits_for_the_senders_kernels(receiver):
     torch.cuda._sleep(400_000_000)
     tensor.fill_(3)
     assert receiver(extremes, tensor) == (3, 3)
+
+
+def a_drop_waits_for_the_current_stream(receiver):
+    tensor = torch.zeros(4, device="cuda")
+    receiver(keep, "written", tensor)
+    receiver(write_slowly_and_drop, "written")
+    assert extremes(tensor) == (9, 9)
 
 
 def no_update_is_lost_while_the_queue_pickles(receiver):
@@ -265,8 +356,7 @@ def a_read_on_another_stream_ends_before_the_block_is_reused(receiver):
 
 def most_of_the_gpu_is_sent_and_then_reused(receiver):
     total = torch.cuda.mem_get_info()[1]
-    # The first is moved, which needs memory that no exported segment has taken.
-    for sizes in ([6 << 30], [total // 200] * 110, [total // 40] * 32):
+    for sizes in ([total // 200] * 110, [total // 40] * 32):
         model = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
         for tensor in model:
             tensor[-1:].copy_(torch.zeros(1, dtype=torch.uint8))
@@ -274,9 +364,6 @@ def most_of_the_gpu_is_sent_and_then_reused(receiver):
         assert all(tensor[-1:].cpu() == 1 for tensor in model)
         receiver(allocator)  # both ends have let go of the message
         del model, tensor
-        if len(sizes) == 1:  # a tensor that took its place would be moved too
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()
         print(f"sent {len(sizes)} of {sizes[0] // MiB} MiB", flush=True)
 
 
@@ -317,10 +404,14 @@ CASES = [
     the_block_lives_until_the_receiver_drops_it,
     handles_may_be_pickled_and_sent_by_other_means,
     a_graphs_tensor_is_sent_and_follows_its_replays,
+    a_drop_waits_for_no_other_stream_and_its_block_does,
+    mapped_pages_are_rebuilt_on_a_peer,
+    plain_memory_has_the_drivers_own_handle,
     a_forked_child_has_no_descriptor_of_ours,
 ]
 WITH_KERNELS = [
     the_receiver_waits_for_the_senders_kernels,
+    a_drop_waits_for_the_current_stream,
     no_update_is_lost_while_the_queue_pickles,
     a_read_on_another_stream_ends_before_the_block_is_reused,
     loader_workers_get_and_give_tensors,
@@ -328,70 +419,30 @@ WITH_KERNELS = [
 MODE = sys.argv[1]
 
 
-def a_move_is_over_when_put_returns(receiver):
-    class Late:
-        """Holds up the queue's thread before it reaches the tensor."""
-
-        def __reduce__(self):
-            go_on.wait(100)
-            return str, ("model",)
-
-    go_on, model = threading.Event(), torch.nn.Linear(2, 2).cuda()
-    before = model.weight.data_ptr()
-    receiver.inbox.put((keep, Late(), {"nested": [model]}))
-    moved = model.weight.data_ptr() != before
-    go_on.set()
-    receiver.answer()
-    receiver(drop, "model")
-    assert moved
-
-
-class Trainer:
-    def __init__(self):
-        self.private, self.public = numbers(3), numbers(3)
-
-    def __getstate__(self):
-        return {"public": self.public}
-
-
-def only_what_is_pickled_moves(receiver):
-    trainer = Trainer()
-    before = trainer.private.data_ptr(), trainer.public.data_ptr()
-    receiver.inbox.put((keep, "trainer", trainer))
-    after = trainer.private.data_ptr(), trainer.public.data_ptr()
-    receiver.answer()
-    receiver(drop, "trainer")
-    assert after[0] == before[0] and after[1] != before[1]
-
-
 def main():
     if MODE != "native":
         import unipool
 
-        unipool.install(pool="default" if MODE == "moved" else None)
+        unipool.install(pool=MODE)
     cases = CASES + WITH_KERNELS * ("kernels" in sys.argv)
-    cases += [a_move_is_over_when_put_returns, only_what_is_pickled_moves] * (MODE == "moved")
     if "full-gpu" in sys.argv:
         cases = [most_of_the_gpu_is_sent_and_then_reused]
-    failures = 0
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        argument = None  # the first send would take the model off the pool
+    else:
         argument = numbers(3, 5)
-        receiver = Receiver(argument)
-        for case in cases:
-            started = time.monotonic()
-            try:
-                case(receiver)
-                print(f"passed in {time.monotonic() - started:.2f} s: {case.__name__}", flush=True)
-            except Exception:
-                failures += 1
-                print(f"FAILED: {case.__name__}\n{traceback.format_exc()}", flush=True)
+    failures = 0
+    receiver = Receiver(argument)
+    for case in cases:
+        started = time.monotonic()
+        try:
+            case(receiver)
+            print(f"passed in {time.monotonic() - started:.2f} s: {case.__name__}", flush=True)
+        except Exception:
+            failures += 1
+            print(f"FAILED: {case.__name__}\n{traceback.format_exc()}", flush=True)
     receiver.inbox.put(None)
     receiver.process.join()
     assert receiver.process.exitcode == 0 and not failures
-    # The driver cannot send the full GPU's first tensor, which is larger than 5 GiB.
-    moves = MODE == "moved" or (MODE == "exported" and "full-gpu" in sys.argv)
-    assert sum("is moved" in str(each.message) for each in caught) == moves
 
 
 if __name__ == "__main__":

@@ -107,11 +107,12 @@ def check_sending(other, framework, make, described):
 
 
 @isolated
-def test_a_cupy_view_is_shared_and_lives_until_its_receiver_drops_it_or_dies():
+@pytest.mark.parametrize("pool", ["auto", "mapped"])
+def test_a_cupy_view_is_shared_and_lives_until_its_receiver_drops_it_or_dies(pool):
     pytest.importorskip("cupy_backends")
     with start(RECEIVER, "cupy") as other:
         cupy = import_cupy()
-        unipool.install()
+        unipool.install(pool=pool)
         check_sending(other, "cupy", lambda: cupy.empty((512, 512), "float32"), "ndarray")
     array = cupy.empty(9, "int8")[::-2]
     here = pickle.loads(pickle.dumps(shareable(array)))
@@ -150,6 +151,47 @@ def test_a_receiver_that_cannot_see_the_gpu_is_told(monkeypatch):
         monkeypatch.setenv("FAKE_CUDA_FIRST_GPU", "1")
         with pytest.raises(unipool.Error, match="CUDA_VISIBLE_DEVICES"):
             receiver.Mapping(*sent)
+
+
+@on_each("numba-*", UNIPOOL_POOL="plain")
+def test_numba_gives_its_own_handle_for_plain_memory(release):
+    site.addsitedir(release)
+    unipool.install()
+    from numba import cuda
+
+    first, second = cuda.device_array(512, "uint8"), cuda.device_array(512, "uint8")
+    handles = [array.get_ipc_handle()._ipc_handle for array in (first, second)]
+    addresses = [array.__cuda_array_interface__["data"][0] for array in (first, second)]
+    assert handles[1].offset - handles[0].offset == addresses[1] - addresses[0]
+
+
+@isolated
+def test_pages_are_served_while_the_senders_interpreter_is_busy_and_not_after_its_end(monkeypatch):
+    monkeypatch.setenv("UNIPOOL_POOL", "mapped")
+    holds_the_gil = """sys.stdin.readline()
+import ctypes, os
+if not os.fork():  # a child that outlives the sender
+    sys.stdin.read()
+    os._exit(0)
+print(flush=True)
+ctypes.PyDLL(None).sleep(60)"""
+    with start(SENDER.replace("sys.stdin.read()", holds_the_gil)) as other:
+        sent = pickle.loads(bytes.fromhex(other.stdout.readline()))
+        handle = protocol.Handle.from_buffer_copy(sent[0])
+        pages = receiver._sender_of(handle).pool(handle.export, -1)
+        tell(other)
+        time.sleep(0.1)
+        assert receiver.Mapping(*sent).address and other.poll() is None
+        other.kill()
+        other.wait()
+        opened = ctypes.byref(handle.export), ctypes.byref(ctypes.c_void_p())
+        with pytest.raises(unipool.Error, match="has ended"):
+            _core.check(_core.library.unipool_adapter_open_segment(pages.opened, *opened))
+
+
+def test_a_handle_of_another_release_is_refused_by_name():
+    with pytest.raises(unipool.Error, match="another release"):
+        receiver.Mapping(b"unipool1" + bytes(176), 0)
 
 
 def test_anything_else_is_refused_by_name():

@@ -13,6 +13,9 @@ class Export(ctypes.Structure):
         ("for_driver", ctypes.c_ubyte * 64),
         ("segment", ctypes.c_uint64),
         ("device", ctypes.c_int64),
+        ("view", ctypes.c_uint64),
+        ("slot", ctypes.c_uint64),
+        ("pages", ctypes.c_uint64),
     )
 
 
@@ -20,9 +23,10 @@ SECRET_SIZE = 32
 
 
 class Handle(ctypes.Structure):
-    """Names one of the sender's segments. Whoever holds one may ask the sender for its pool."""
+    """Names some of the sender's memory. Whoever holds one may ask the sender for all of it."""
 
-    MARK = b"unipool1"  # the digit changes with the layout
+    NAME = b"unipool"
+    MARK = NAME + b"2"  # the digit changes with the layout
     _fields_ = (
         ("mark", ctypes.c_char * len(MARK)),
         ("sender", ctypes.c_char * 48),  # the name of its socket
@@ -40,6 +44,7 @@ class Request(enum.IntEnum):
     POOL = 0  # with a device's number; the answer carries the pool's descriptor
     BORROW = 1  # with an array's number, which the sender then keeps alive for this receiver
     RELEASE = 2  # with an array's number; there is no answer
+    PAGES = 3  # the answer carries a socket, on which the two cores speak of mapped pages
 
 
 # After the secret, a receiver sends messages of this form: a request, and a number.

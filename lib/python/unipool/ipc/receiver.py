@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import select
 import socket
@@ -9,6 +10,7 @@ import threading
 from collections.abc import Callable
 
 from .. import _core
+from .drops import after_queued_work
 from .protocol import DESCRIPTOR, MESSAGE, YES, Export, Handle, Request, socket_address
 from .sender import is_ours
 
@@ -16,22 +18,22 @@ _library = _core.library
 
 
 class _Pool:
-    """A sender's pool, open here. Its memory stays on the device for as long as this lives."""
+    """A sender's pool, or the channel for its mapped pages, open on one of our devices."""
 
-    def __init__(self, export: Export, descriptor: int) -> None:
-        pool, device = ctypes.c_void_p(), ctypes.c_int()
+    def __init__(self, export: Export, descriptor: int, wanted: int) -> None:
+        pool, device = ctypes.c_void_p(), ctypes.c_int(wanted)
         self._close = None
         _core.check(
             _library.unipool_adapter_open_pool(
                 ctypes.byref(pool), ctypes.byref(device), ctypes.byref(export), descriptor
             )
         )
-        self.cuda_pool, self.device = pool, device.value
+        self.opened, self.device = pool, device.value
         self._close = _library.unipool_adapter_close_pool
 
     def __del__(self) -> None:
         if self._close:
-            self._close(self.cuda_pool)
+            self._close(self.opened)
 
 
 def _connect(handle: Handle) -> socket.socket:
@@ -50,7 +52,7 @@ class _Sender:
     """The connection to one sender, which lasts until either process ends."""
 
     def __init__(self, handle: Handle) -> None:
-        self._pools: dict[int, _Pool] = {}
+        self._pools: dict[tuple[int, int | None], _Pool] = {}
         self._asking = threading.RLock()
         try:
             self.socket = _connect(handle)
@@ -73,13 +75,15 @@ class _Sender:
         descriptors = [DESCRIPTOR.unpack(packed)[0] for _, _, packed in rights if packed]
         return descriptors if answer == YES else None
 
-    def pool(self, export: Export) -> _Pool:
+    def pool(self, export: Export, device: int) -> _Pool:
+        key = export.device, device if export.pages else None
+        request = Request.PAGES if export.pages else Request.POOL
         with self._asking:
-            if not (pool := self._pools.get(export.device)):
-                if not (descriptors := self._ask(Request.POOL, export.device)):
+            if not (pool := self._pools.get(key)):
+                if not (descriptors := self._ask(request, export.device)):
                     raise _core.Error("the sender's pool did not arrive; check `ulimit -n`")
                 try:
-                    pool = self._pools[export.device] = _Pool(export, descriptors[0])
+                    pool = self._pools[key] = _Pool(export, descriptors[0], device)
                 finally:
                     os.close(descriptors[0])
             return pool
@@ -122,18 +126,24 @@ def _sender_of(handle: Handle) -> _Sender:
 
 
 class Mapping:
-    """Another process's memory, which stays mapped until this dies. Then `on_close` is called."""
+    """Another process's memory. It is unmapped once this has died and the work that was queued by
+    then has finished. Then `on_close` is called."""
 
-    def __init__(self, sent: bytes, offset: int, array_number: int | None = None) -> None:
+    def __init__(
+        self, sent: bytes, offset: int, array_number: int | None = None, device: int = -1
+    ) -> None:
+        self.on_drop: Callable[[], object] | None = None
         self.on_close: Callable[[], object] | None = None
         # At exit, a module's names may be gone before the last array is.
-        self._pid, self._getpid = os.getpid(), os.getpid
+        self._pid, self._getpid, self._defer = os.getpid(), os.getpid, after_queued_work
         self._close: Callable[[], int] | None = None
+        if not sent.startswith(Handle.MARK):
+            raise _core.Error("this GPU memory was sent by another release of unipool")
         handle = Handle.from_buffer_copy(sent)
         try:
             if array_number is not None:
                 self._borrow(_sender_of(handle), array_number)
-            self.address = self._open(handle) + offset
+            self.address = self._open(handle, device) + offset
         except OSError as error:
             raise _core.Error(
                 "the process that sent this GPU memory cannot be reached; it must outlive the "
@@ -150,27 +160,33 @@ class Mapping:
 
         self.on_close = release
 
-    def _open(self, handle: Handle) -> int:
-        # The driver does not let a process import its own memory.
+    def _open(self, handle: Handle, device: int) -> int:
+        # The driver does not let a process import its own pool.
         self.is_own = is_ours(handle)
         if self.is_own:
-            device = self.device = handle.export.device
-            await_device = _library.unipool_adapter_await_device
-            self._close = lambda: await_device(device)
+            self.device = int(handle.export.device)
+            self._close = lambda: 0
             return int(handle.export.segment)
-        pool = _sender_of(handle).pool(handle.export)
+        pool = _sender_of(handle).pool(handle.export, device)
         export, segment = ctypes.pointer(handle.export), ctypes.c_void_p()
         _core.check(
-            _library.unipool_adapter_open_segment(pool.cuda_pool, export, ctypes.byref(segment))
+            _library.unipool_adapter_open_segment(pool.opened, export, ctypes.byref(segment))
         )
-        close_segment = _library.unipool_adapter_close_segment
-        self._close = lambda: close_segment(pool.cuda_pool, export)
         self.device = pool.device
+        self._close = functools.partial(_library.unipool_adapter_close_segment, pool.opened, export)
         return segment.value or 0
 
     def __del__(self) -> None:
-        # If closing fails, GPU work may still use the memory, so the sender is not told.
-        if self._getpid() != self._pid or (self._close and self._close()):
+        if self._getpid() != self._pid:
             return
-        if self.on_close:
-            self.on_close()
+        close, on_close = self._close, self.on_close
+
+        def finish() -> None:
+            if not (close and close()) and on_close:
+                on_close()
+
+        if not close:
+            return finish()
+        if self.on_drop:
+            self.on_drop()
+        self._defer(self.device, finish)

@@ -1,4 +1,4 @@
-"""The sender's side: exports memory, and serves the pool's descriptor to those with a handle."""
+"""The sender's side: exports memory, and serves descriptors to those with a handle."""
 
 import contextlib
 import ctypes
@@ -31,11 +31,22 @@ _MOST_SILENT = 64  # so that they cannot use up the program's descriptors
 
 
 class NotOurs(_core.Error):
-    """The memory is not in the pool."""
+    """The memory is not in the pool, or is plain memory."""
 
 
 class NotExportable(_core.Error):
     """The memory is unipool's, and of a kind that cannot be exported."""
+
+
+def _give(connection: socket.socket, descriptor: int) -> None:
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, DESCRIPTOR.pack(descriptor)
+    connection.sendmsg([YES], [rights], socket.MSG_NOSIGNAL)
+
+
+def _serve_pages() -> int | None:
+    channel = ctypes.c_int()
+    failed = _core.library.unipool_adapter_serve_pages(ctypes.byref(channel))
+    return None if failed else channel.value
 
 
 class _Server:
@@ -109,8 +120,12 @@ class _Server:
         if request == Request.RELEASE:
             borrowed.pop(number, None)
         elif request == Request.POOL and number in self.descriptors:
-            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, DESCRIPTOR.pack(self.descriptors[number])
-            connection.sendmsg([YES], [rights], socket.MSG_NOSIGNAL)
+            _give(connection, self.descriptors[number])
+        elif request == Request.PAGES and (channel := _serve_pages()) is not None:
+            try:
+                _give(connection, channel)
+            finally:
+                os.close(channel)
         elif request == Request.BORROW and number in self.unclaimed:
             borrowed[number] = self.unclaimed.pop(number)
             connection.send(YES, socket.MSG_NOSIGNAL)
@@ -129,7 +144,7 @@ def _server() -> _Server:
 
 
 def export(address: int) -> tuple[bytes, int]:
-    """A handle for the segment that `address` lies in, and its offset there."""
+    """A handle for the segment or pages that `address` lies in, and its offset there."""
     exported, descriptor = Export(), ctypes.c_int()
     status = _core.library.unipool_adapter_export(
         ctypes.c_void_p(address), ctypes.byref(exported), ctypes.byref(descriptor)
@@ -139,7 +154,8 @@ def export(address: int) -> tuple[bytes, int]:
         raise kind(_core.last_error())
     _core.check(status)
     server = _server()
-    server.descriptors[exported.device] = descriptor.value
+    if not exported.pages:
+        server.descriptors[exported.device] = descriptor.value
     handle = Handle(Handle.MARK, server.name, tuple(server.secret), exported)
     return bytes(handle), address - exported.segment
 

@@ -1,44 +1,41 @@
 """Lets PyTorch open the storages that a process with unipool sends, whatever its own allocator."""
 
+import ctypes
 import functools
+import sys
 from typing import Any
 
 import torch
 
-from .. import _core
 from . import receiver
 from .protocol import Handle
 
 _received: set[int] = set()
+_DLPACK_CUDA = 2
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
-class SentHandle(bytes):
-    """Takes the place of PyTorch's CUDA IPC handle. Unpickling one prepares the receiver for it."""
+class _DLPackPlace(ctypes.Structure):
+    """How a DLTensor starts."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (bytes(self),)
-
-
-def _arrive(sent: bytes) -> SentHandle:
-    prepare()
-    return SentHandle(sent)
+    _fields_ = (("data", ctypes.c_void_p), ("kind", ctypes.c_int32), ("device", ctypes.c_int32))
 
 
-class _Bytes:
-    """Presents a mapping as an array. PyTorch keeps it for as long as the storage lives."""
-
-    def __init__(self, mapping: receiver.Mapping, size: int) -> None:
-        self._mapping = mapping
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (mapping.address, False),
-            "version": 2,
-        }
+def _storage_of(mapping: receiver.Mapping, size: int) -> Any:
+    """A storage that keeps the mapping alive. Only DLPack lets us say which device it is on, so
+    this relabels a CPU tensor that nobody reads."""
+    span: Any = (ctypes.c_char * size).from_address(mapping.address)
+    span.mapping = mapping
+    capsule = torch._C._to_dlpack(torch.frombuffer(span, dtype=torch.uint8))
+    place = _DLPackPlace.from_address(_capsule_pointer(capsule, b"dltensor"))
+    place.kind, place.device = _DLPACK_CUDA, mapping.device
+    return torch._C._from_dlpack(capsule).untyped_storage()
 
 
 def _open(
-    _senders_device: int,
+    device_wanted: int,
     handle: bytes,
     size: int,
     offset: int,
@@ -48,25 +45,26 @@ def _open(
     has_event: bool,
 ) -> Any:
     torch.cuda.init()
-    mapping = receiver.Mapping(handle, offset)
+    mapping = receiver.Mapping(handle, offset, device=device_wanted)
     device = torch.device("cuda", mapping.device)
     with torch.cuda.device(device):
         if has_event and mapping.is_own:
             torch.cuda.synchronize()  # a process cannot open its own event
         elif has_event:
             torch.cuda.Event.from_ipc_handle(device, event).wait()
-        storage = torch.as_tensor(_Bytes(mapping, size), device=device).untyped_storage()
-    if storage.data_ptr() != mapping.address:
-        raise _core.Error(f"torch {torch.__version__} copied the memory that it was sent")
-    identity, received = storage._cdata, _received
+        storage = _storage_of(mapping, size)
+    identity, received, is_finalizing = storage._cdata, _received, sys.is_finalizing
     count_down = torch.UntypedStorage._release_ipc_counter_cuda
 
-    def tell_sender() -> None:
+    def await_current_stream() -> None:
+        """As PyTorch does, so the sender sees those writes as soon as it hears of the drop."""
         received.discard(identity)
-        count_down(counter_file, counter_index)
+        if not is_finalizing() and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(device).synchronize()
 
     received.add(identity)
-    mapping.on_close = tell_sender
+    mapping.on_drop = await_current_stream
+    mapping.on_close = functools.partial(count_down, counter_file, counter_index)
     return storage
 
 
@@ -77,7 +75,7 @@ def prepare() -> None:
 
     @functools.wraps(open_natively)
     def new_shared_cuda(*sent: Any) -> Any:
-        ours = len(sent) == 8 and isinstance(sent[1], bytes) and sent[1].startswith(Handle.MARK)
+        ours = len(sent) == 8 and isinstance(sent[1], bytes) and sent[1].startswith(Handle.NAME)
         return _open(*sent) if ours else open_natively(*sent)
 
     @functools.wraps(share)
