@@ -86,12 +86,13 @@ typedef struct unipool_location {
 
 UNIPOOL_API bool unipool_adapter_locate(const void *address, unipool_location *found);
 
-/* What another process needs, besides the pool's descriptor, to map a segment. */
+/* What another process needs, besides a descriptor, to map a segment or some mapped pages. */
 typedef struct unipool_export {
   char gpu[16]; /* its UUID, since each process numbers the devices in its own way */
   char for_driver[64];
-  uint64_t segment; /* its address in the sender */
-  int64_t device;   /* in the sender */
+  uint64_t segment;           /* its address in the sender */
+  int64_t device;             /* in the sender */
+  uint64_t view, slot, pages; /* 0 for a segment of the pool */
 } unipool_export;
 
 /* Has `pool=auto` choose an exportable pool from now on, rather than the default one. */
@@ -100,18 +101,20 @@ UNIPOOL_API void unipool_adapter_expect_exports(void);
 /* Has it choose mapped pages from now on, as in any rank of a distributed job. `why` must last. */
 UNIPOOL_API void unipool_adapter_note_distributed(const char *why);
 
-/* Whether some live block might not be exportable. Does not start CUDA. */
-UNIPOOL_API bool unipool_adapter_has_unexportable(void);
-
-/* Exports the segment that `address` lies in, and gives the pool's descriptor, which stays the
- * core's and is not inherited. UNIPOOL_INVALID_POINTER if no block is there, and
- * UNIPOOL_UNSUPPORTED if its memory cannot be exported. The caller keeps the block until every
- * receiver has closed it. */
+/* Exports the block that `address` lies in: its mapped pages, or its segment of the pool. For the
+ * latter it gives the pool's descriptor, which stays the core's and is not inherited, and
+ * `pool=auto` changes to pages. UNIPOOL_INVALID_POINTER if there is no block, or one of plain
+ * memory, which has the driver's own handle. UNIPOOL_UNSUPPORTED if its memory cannot be sent. The
+ * caller keeps the block until every receiver has closed it. */
 UNIPOOL_API unipool_status unipool_adapter_export(const void *address, unipool_export *exported,
                                                   int *descriptor);
 
+/* Gives the descriptor that one receiver needs for mapped pages, which the caller closes. */
+UNIPOOL_API unipool_status unipool_adapter_serve_pages(int *descriptor);
+
 /* The receiver's side, which starts no pool of its own. The descriptor stays the caller's. Every
- * segment is closed as often as it was opened, and before its pool is. */
+ * segment is closed as often as it was opened, and keeps its import open until then. Pages go to
+ * `device` if that is neither -1 nor the sender's own number for a GPU that we see. */
 typedef struct unipool_import unipool_import;
 
 UNIPOOL_API unipool_status unipool_adapter_open_pool(unipool_import **import, int *device,
@@ -119,10 +122,13 @@ UNIPOOL_API unipool_status unipool_adapter_open_pool(unipool_import **import, in
 UNIPOOL_API unipool_status unipool_adapter_open_segment(unipool_import *import,
                                                         const unipool_export *exported,
                                                         void **segment);
-/* Waits for the device, so that the sender may reuse the memory as soon as it is told. */
+/* No queued work may be using it. */
 UNIPOOL_API unipool_status unipool_adapter_close_segment(unipool_import *import,
                                                          const unipool_export *exported);
 UNIPOOL_API void unipool_adapter_close_pool(unipool_import *import);
+
+/* Whether all work on the device has finished. It does not wait, and may fail to notice. */
+UNIPOOL_API bool unipool_adapter_is_idle(int device);
 
 /* Waits for all work on the device, and breaks no capture. */
 UNIPOOL_API unipool_status unipool_adapter_await_device(int device);

@@ -37,7 +37,6 @@ TEST_F(AutomaticPool, IsExportableAndSilent) {
   EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
   EXPECT_NE(ours(), standard);
   EXPECT_EQ(current(), standard) << "a graph cannot allocate from an exportable pool";
-  EXPECT_FALSE(unipool_adapter_has_unexportable());
   MUST(unipool_adapter_export(ptr + 100, &exported, &descriptor));
   EXPECT_EQ(exported.segment, address(ptr));
 }
@@ -53,7 +52,6 @@ TEST_F(AutomaticPool, IsTheDefaultOneWhereNoneCanBeExported) {
   set_variable("FAKE_CUDA_EXPORTS", 0);
   EXPECT_EQ(unipool_adapter_export(alloc(kKiB, a), &exported, &descriptor), UNIPOOL_UNSUPPORTED);
   EXPECT_EQ(ours(), standard);
-  EXPECT_TRUE(unipool_adapter_has_unexportable());
 }
 
 TEST_F(AutomaticPool, IsTheDefaultOneForANamedUnroutedLibrary) {

@@ -263,7 +263,9 @@ TEST_F(FewAddresses, ThePoolStartsSmaller) {
   leave_addresses_for(14);
   EXPECT_EQ(use_most_of_the_device(), "");
   EXPECT_EQ(unipool_get_pool(&pool, 0), UNIPOOL_OK);
-  EXPECT_FALSE(unipool_adapter_has_unexportable());
+  unipool_export exported;
+  int descriptor;
+  EXPECT_EQ(unipool_adapter_export(alloc(kKiB, a), &exported, &descriptor), UNIPOOL_OK);
 }
 
 TEST_F(FewAddresses, PlainMemoryServesWhereNoPoolFits) {

@@ -84,6 +84,8 @@ void change(int device, int64_t bytes) {
   if (after < before) lock_range(F_SETLK, F_UNLCK, after, before);
 }
 
+}  // namespace
+
 CUuuid uuid_of(int device) {
   std::array<uint64_t, 2> words = physical_devices().identity;
   words[1] ^= start_of(device);
@@ -91,8 +93,6 @@ CUuuid uuid_of(int device) {
   memcpy(&uuid, words.data(), sizeof uuid);
   return uuid;
 }
-
-}  // namespace
 
 uint64_t device_free(int device) {
   return settings().capacity - std::min(taken_by_all(device), settings().capacity);

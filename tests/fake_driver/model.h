@@ -197,6 +197,7 @@ CUcontext context_of(int device);  // the primary one
 void wait_for_plain_frees();
 void forget_textures(CUcontext context);
 
+CUuuid uuid_of(int device);
 uint64_t device_free(int device);
 bool take_from_device(int device, uint64_t size);
 void release_to_device(int device, uint64_t size);

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("gpu")
 def test_a_model_of_more_than_half_the_gpu_is_sent(shared, monkeypatch, capsys):
     """The sender is this process, which has imported PyTorch before its turn on the GPU."""
     path = str(ROOT / "tests/gpu/programs/ipc.py")
-    monkeypatch.setattr(sys, "argv", [path, "exported" if shared else "native", "full-gpu"])
+    monkeypatch.setattr(sys, "argv", [path, "auto" if shared else "native", "full-gpu"])
     runpy.run_path(path, run_name="__main__")
     assert "passed" in capsys.readouterr().out
 

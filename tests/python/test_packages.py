@@ -129,7 +129,7 @@ def test_the_sdist_makes_a_manylinux_abi3_wheel_that_installs_with_the_headers(t
         "unipool/libunipool.so",
         "unipool/libunipool_tensorflow.so",
     ]
-    assert "unipool-tensorflow.pth" in names
+    assert {"unipool-ipc.pth", "unipool-tensorflow.pth"} <= set(names)
     check_that_pip_installs(wheel, tmp_path / "site")
 
 

@@ -47,30 +47,6 @@ def test_the_gpu_tests_of_the_memory_api_pass_natively():
     assert " passed" in run_memory_tests("2.16.0", "--native")
 
 
-@pytest.mark.parametrize(
-    ("version", "mode"), [("2.6.0", "exported"), ("2.16.0", "exported"), ("2.16.0", "moved")]
-)
-def test_the_gpu_tests_of_ipc_pass(version, mode, tmp_path):
-    path = ROOT / "tests/gpu/programs/ipc.py"
-    variables = torch_on_fake_driver(version) | {"FAKE_CUDA_GPU": str(tmp_path / "gpu")}
-    assert "passed" in output(python(path, mode, **variables))
-
-
-@pytest.mark.isolated(**torch_on_fake_driver(), FAKE_CUDA_EXPORTS="0")
-def test_where_no_pool_can_be_exported_a_tensor_moves_when_it_is_shared(torch):
-    tensor = torch.arange(MiB).cuda()
-    assert _core.pool_of(tensor.data_ptr()) == unipool.pool_handle()
-    with pytest.warns(unipool.SharingWarning, match="cannot be exported"):
-        tensor.untyped_storage()._share_cuda_()
-    assert not _core.pool_of(tensor.data_ptr())
-    assert torch.cuda.memory_allocated() == 8 * MiB
-    assert tensor.cpu().equal(torch.arange(MiB))
-
-    too_big = torch.empty(1200 * MiB, dtype=torch.uint8, device="cuda")
-    with pytest.raises(torch.OutOfMemoryError):
-        too_big.untyped_storage()._share_cuda_()
-
-
 @isolated
 def test_inside_a_mem_pool_others_memory_is_reused_and_the_peak_fits_the_device(torch):
     allocate, free = (

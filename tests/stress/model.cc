@@ -227,6 +227,20 @@ void Actor::change_policy() {
   MUST(wrap_set_option(name, one_in(5) ? value : ""));
 }
 
+// The first send takes a process from the pool to mapped pages. With the cache off its segment is
+// not kept, so that all memory still comes back.
+void Actor::send_block() {
+  unipool_export exported;
+  int descriptor;
+  Stream &stream = pick_stream();
+  MUST(wrap_set_option("cache", "off"));
+  std::optional<Block> block = make(array_kind(), stream, 200 * kMiB + 512);
+  MUST(wrap_set_option("cache", ""));
+  if (!block) return;
+  unipool_adapter_export(block->ptr, &exported, &descriptor);  // spilled memory is refused
+  held_.push_back(std::move(*block));
+}
+
 void Actor::step() {
   unsigned action = choose_(10000);
   auto drawn = [&](unsigned weight) {
@@ -241,6 +255,7 @@ void Actor::step() {
   if (drawn(50)) return synchronize(pick_stream());
   if (drawn(5)) return MUST(wrap_trim(static_cast<int>(choose_(world_.devices))));
   if (drawn(10) && world_.has(kOutOfMemory)) return change_policy();
+  if (drawn(1) && world_.sends) return send_block();
   if (drawn(50) && world_.has(kDyingStreams)) return replace_stream();
   if (drawn(3) && world_.has(kOtherContexts)) return replace_context();
   if (drawn(25) && (world_.has(kCaptures) || world_.has(kFailedCaptures))) return capture();

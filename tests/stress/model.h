@@ -71,6 +71,7 @@ struct World {
   int threads = 1;
   unsigned habits = ~0U;
   bool markers = true;  // without them, the library releases memory only where it may wait
+  bool sends = false;
   Claims claims;
   std::atomic<int> callbacks_due = 0;
   std::mutex lock;
@@ -158,6 +159,7 @@ class Actor {
   static bool has_room(size_t size, int device);
 
   // model_audits.cc
+  void send_block();
   void check_counters();
   void audit();
   void check_that_a_slow_stream_delays_only_its_own();

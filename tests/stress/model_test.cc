@@ -22,6 +22,7 @@ struct Platform {
   int textures = 1;
   int confines = 1;
   bool mapped = false;
+  bool sends = false;  // and so changes from the pool to mapped pages
 };
 
 // The driver places large blocks only for a program that keeps to one device and one context.
@@ -45,6 +46,7 @@ constexpr Platform kPlatforms[] = {
     {13000, 1, 1, 1, 1, 0, 1, 1, true},
     {12080, 2, 1, 1, 3, 0, 1, 1, true},
     {11080, 1, 1, 0, 1, kOneContext, 0, 1, true},
+    {13000, 1, 1, 1, 1, kOneContext, 1, 1, false, true},
 };
 
 class Model : public testing::TestWithParam<Platform> {};
@@ -65,7 +67,8 @@ void play(const Platform &platform, uint64_t seed, uint64_t steps) {
   model::World world{platform.version, platform.devices, platform.peers != 0, platform.threads,
                      habits_for(seed) & ~platform.without};
   world.markers = platform.textures == 1;
-  if (seed % 4 < 2) unipool_adapter_expect_exports();
+  world.sends = platform.sends;
+  if (seed % 4 < 2 || platform.sends) unipool_adapter_expect_exports();
   // With the cache off, the core orders frees in another way for compute-sanitizer.
   if (seed % 3 == 1) set_variable("NV_SANITIZER_INJECTION_PORT_BASE", 1);
   std::mt19937_64 seeds(seed);
@@ -91,7 +94,7 @@ TEST_P(Model, AProgramThatIsRightOnANativeAllocatorIsRightHere) {
   set_variable("FAKE_CUDA_POOLS", platform.pools);
   set_variable("FAKE_CUDA_TEXTURES", platform.textures);
   set_variable("FAKE_CUDA_CONFINES", platform.confines);
-  set_variable("FAKE_CUDA_MAPS", platform.mapped);
+  set_variable("FAKE_CUDA_MAPS", platform.mapped || platform.sends);
   if (platform.mapped) setenv("UNIPOOL_POOL", "mapped", 1);
 
   // Each round has a fresh process, so its seed alone repeats it.

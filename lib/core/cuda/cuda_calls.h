@@ -43,6 +43,10 @@
   X(page_create, cuMemCreate,                                                                  \
     (CUmemGenericAllocationHandle *, size_t, const CUmemAllocationProp *, unsigned long long)) \
   X(page_release, cuMemRelease, (CUmemGenericAllocationHandle))                                \
+  X(page_export, cuMemExportToShareableHandle,                                                 \
+    (void *, CUmemGenericAllocationHandle, CUmemAllocationHandleType, unsigned long long))     \
+  X(page_import, cuMemImportFromShareableHandle,                                               \
+    (CUmemGenericAllocationHandle *, void *, CUmemAllocationHandleType))                       \
   X(address_reserve, cuMemAddressReserve,                                                      \
     (CUdeviceptr *, size_t, size_t, CUdeviceptr, unsigned long long))                          \
   X(address_free, cuMemAddressFree, (CUdeviceptr, size_t))                                     \

@@ -1,4 +1,4 @@
-/* The one place that waits for the GPU: out of memory, in a trim, or to unmap an IPC segment. */
+/* The one place that waits for the GPU: out of memory, in a trim, or for an IPC receiver. */
 #ifndef UNIPOOL_CORE_CUDA_WAIT_H_
 #define UNIPOOL_CORE_CUDA_WAIT_H_
 

@@ -204,7 +204,6 @@ unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_lookup *looku
 
 static void count_segment(unipool_heap *heap, const unipool_segment *segment, uint64_t sign) {
   UNIPOOL_BUMP(heap->segment_count, sign);
-  if (segment->size > UNIPOOL_LARGEST_EXPORT) UNIPOOL_BUMP(heap->too_large_to_export, sign);
   if (segment->kind == UNIPOOL_SMALL) UNIPOOL_BUMP(heap->in_small_segments, sign * segment->size);
 }
 

@@ -17,7 +17,6 @@ typedef struct unipool_heap {
   _Atomic uint64_t releasable; /* in empty segments, except those that are kept */
   _Atomic uint64_t in_small_segments;
   _Atomic uint64_t segment_count;
-  _Atomic uint64_t too_large_to_export;
 } unipool_heap;
 
 /* A request, rounded, and the free list that it may take from and will return to, if any. */

@@ -139,6 +139,22 @@ static CUresult take(unipool_pool_state *pool, unipool_segment *segment, unipool
   return CUDA_SUCCESS;
 }
 
+/* Only the driver's pool can join exported segments into a larger one. So a process that has
+ * changed to pages goes back to the pool if nothing else has room. */
+static void draw_on_exported(unipool_pool_state *pool, const unipool_lookup *lookup) {
+  unipool_memory *memory = &pool->memory;
+  if (unipool_memory_is_mapped(memory)) {
+    uint64_t room = unipool_memory_room(memory);
+    uint64_t exported = UNIPOOL_PEEK(pool->heap.released.whole_segments);
+    if (!exported || lookup->size > room + exported ||
+        unipool_mapped_growth(&memory->pages, lookup->size, UNIPOOL_ANY_STREAM) <= room)
+      return;
+    memory->why = "a request needed the pool memory that had been sent";
+    memory->source = &unipool_pool_source;
+  }
+  unipool_free_segments(pool, UNIPOOL_EXPORTED_TOO);
+}
+
 static unipool_status grow(unipool_pool_state *pool, const unipool_lookup *lookup,
                            unipool_effort effort, unipool_block **block) {
   unipool_free_segments(pool, UNIPOOL_WITHOUT_WAITING);
@@ -147,8 +163,7 @@ static unipool_status grow(unipool_pool_state *pool, const unipool_lookup *looku
   CUresult result = take(pool, &segment, own, UNIPOOL_IF_ROOM);
   bool smaller_will_do = lookup->size > UNIPOOL_LARGEST_MEDIUM && segment.size > lookup->size;
   if (result == CUDA_ERROR_OUT_OF_MEMORY && (smaller_will_do || effort == UNIPOOL_LAST_TRY)) {
-    if (effort == UNIPOOL_LAST_TRY && pool->memory.exportable)
-      unipool_free_segments(pool, UNIPOOL_EXPORTED_TOO);
+    if (effort == UNIPOOL_LAST_TRY && pool->memory.exportable) draw_on_exported(pool, lookup);
     segment = exact_segment(pool, lookup);
     result = take(pool, &segment, own, effort);
   }

@@ -143,7 +143,7 @@ unipool_status unipool_memory_trim(unipool_memory *memory, uint64_t keep) {
     result = unipool_cuda.pool_trim(memory->pool, unipool_excess(keep, memory->pages.bytes));
   }
   if (!result && memory->default_pool) result = unipool_cuda.pool_trim(memory->default_pool, 0);
-  if (!result && unipool_memory_is_mapped(memory)) {
+  if (!result && unipool_memory_has_used_pages(memory)) {
     uint64_t in_pool = unipool_memory_reserved(memory) - memory->pages.bytes;
     result = unipool_pages_trim(&memory->pages, unipool_excess(keep, in_pool));
   }

@@ -56,6 +56,11 @@ static inline uint64_t unipool_memory_step(const unipool_memory *memory) {
   return unipool_memory_is_mapped(memory) ? UNIPOOL_PAGE : UNIPOOL_GRANULE;
 }
 
+/* A process on the pool changes to pages at its first send, and may have to change back. */
+static inline bool unipool_memory_has_used_pages(const unipool_memory *memory) {
+  return memory->pages.slots_per_page;
+}
+
 /* Whether freed segments go to something that places others there: the driver's pool, or pages. */
 static inline bool unipool_memory_is_pooled(const unipool_memory *memory) {
   return !UNIPOOL_PEEK(memory->source)->free_waits;

@@ -83,6 +83,7 @@ CUresult unipool_pages_map(unipool_pages *pages, unipool_page *const *chosen, si
     free(view);
     return result;
   }
+  view->number = ++pages->views_made;
   view->length = count;
   unipool_view **link = &pages->views;
   while (*link) link = &(*link)->next;

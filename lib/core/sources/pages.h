@@ -20,8 +20,9 @@ typedef struct unipool_page {
 /* A range of addresses, with a different page in each slot. */
 typedef struct unipool_view {
   struct unipool_view *next;
-  size_t length; /* in slots */
-  size_t taken;  /* units, by the segments that lie in it */
+  uint64_t number; /* never used again, unlike its address */
+  size_t length;   /* in slots */
+  size_t taken;    /* units, by the segments that lie in it */
   CUdeviceptr address;
   uint64_t freed_at;     /* a stamp: all work on its former segments was queued before this */
   bool accessible;       /* false if it could not be completed */
@@ -36,6 +37,7 @@ typedef struct unipool_pages {
   unipool_view *views;   /* oldest first */
   size_t slots_per_page; /* the most that empty views may have in all */
   uint64_t passed;       /* the latest stamp that is known to have passed */
+  uint64_t views_made;
   /* These may be read at any time. */
   _Atomic uint64_t bytes;
   _Atomic uint64_t in_segments;

@@ -35,7 +35,6 @@ class Allocator final : public Forwarder {
         owner_(owner),
         statistics_(native),
         native_blocks_(native, owner, statistics_),
-        ipc_(native_blocks_, statistics_),
         private_pools_(native) {
     // With its caching off, the native allocator would pass even a graph's block to cudaFree.
     caching_ = native->isEnabled();
@@ -161,9 +160,7 @@ class Allocator final : public Forwarder {
     ipc_.note_shared();
     if (python_has_exported) return {0, "exported"};
     unipool_location found;
-    TORCH_CHECK(!unipool_adapter_locate(ptr, &found),
-                "this memory in unipool's pool has no CUDA IPC handle; send a clone() of the "
-                "tensor, or allocate it in a torch.cuda.MemPool");
+    if (unipool_adapter_locate(ptr, &found)) return Ipc::handle_of(ptr, found);
     return native_->shareIpcHandle(ptr);
   }
 
@@ -194,7 +191,6 @@ class Allocator final : public Forwarder {
     return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
   }
 
-  bool move_out(c10::StorageImpl &storage) { return ipc_.move_out(storage, deleter, owner_); }
   void close_failed_capture() { private_pools_.close_failed_capture(); }
 
   // Frees the tensors that other processes are done with, and the native allocator's cache.
@@ -205,10 +201,7 @@ class Allocator final : public Forwarder {
   }
 
  private:
-  void free_native(void *ptr) {
-    ipc_.freeing(ptr);
-    native_blocks_.free(ptr);
-  }
+  void free_native(void *ptr) { native_blocks_.free(ptr); }
 
   // Older PyTorches ask the driver for the device's size, which could break a capture.
   double fraction_of(DeviceIndex device) {
@@ -362,11 +355,6 @@ extern "C" UNIPOOL_API unipool_status unipool_torch_install(unipool_owner owner)
     unipool_adapter_on_shortage(try_to_empty_native_cache);
     try_to_empty_native_cache();
   });
-}
-
-extern "C" UNIPOOL_API unipool_status unipool_torch_move_out(c10::StorageImpl *storage,
-                                                             bool *moved) {
-  return guarded([&] { *moved = instance->move_out(*storage); });
 }
 
 extern "C" UNIPOOL_API void unipool_torch_python_has_exported(bool exported) {

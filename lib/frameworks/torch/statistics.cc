@@ -14,11 +14,6 @@ void Statistics::attach(OutOfMemoryObserver observer) {
   observers_.push_back(std::move(observer));
 }
 
-void Statistics::moved_out(const unipool_block_info &block) {
-  if (history_.enabled()) history_.freeing(block);
-  devices_[block.device].counters.remove(block.size);
-}
-
 void Statistics::missed(int device) {
   devices_.at(device).may_have_retried.store(true, std::memory_order_release);
 }

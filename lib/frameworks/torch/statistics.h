@@ -33,9 +33,6 @@ class Statistics {
     report(block, -1);
   }
 
-  // The block's storage has moved to memory of the native allocator.
-  void moved_out(const unipool_block_info &block);
-
   // A request was not served by the cache, so the core may have retried it.
   void missed(int device);
   void failed(const unipool_request &request);

@@ -14,6 +14,7 @@ from types import ModuleType
 from .. import _core, _frames, _imports, _options  # noqa: F401
 from .._imports import MODULES as MODULES
 from ..intercept import routing
+from ..ipc import receiving
 from ._problems import Reporting
 from ._problems import problems as problems
 
@@ -58,6 +59,7 @@ def attach_all() -> None:
     if routing.is_on():  # otherwise JAX and TensorFlow can share only the default pool
         _core.library.unipool_adapter_expect_exports()
     routing.route_libraries(_options.get("route"), _options.excluded())
+    receiving.start()
     for name, why in _ENGINES.items():
         note = functools.partial(_core.library.unipool_adapter_note_distributed, why)
         _imports.when_imported(name, note)

@@ -52,10 +52,12 @@ class Manager(_Base):
         return cuda.MemoryInfo(free=stats.device_free + idle, total=stats.device_total)
 
     def get_ipc_handle(self, memory: Any) -> Any:
-        raise _core.Error(
-            "memory in the shared pool has no IPC handle; send unipool.shareable(array), "
-            "or set UNIPOOL_EXCLUDE=numba to keep Numba's own allocator"
-        )
+        if _core.pool_stats(_core.current_device()).source != b"plain":
+            raise _core.Error(
+                "memory in the shared pool has no IPC handle; send unipool.shareable(array), "
+                "or set UNIPOOL_POOL=plain"
+            )
+        return cuda.GetIpcHandleMixin.get_ipc_handle(self, memory)
 
 
 def attach() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _core, _options, _torch_build, pinned
-from ..ipc.torch_sender import StorageSender
+from ..ipc import torch_sender
 from ._problems import NotShared, started_too_early
 
 
@@ -24,11 +24,6 @@ class _Subclass:
         if status:
             kind = torch.OutOfMemoryError if status == _core.OUT_OF_MEMORY else _core.Error
             raise kind(self.library.unipool_torch_last_error().decode(errors="replace"))
-
-    def move_out(self, storage: Any) -> bool:
-        moved, address = ctypes.c_bool(), ctypes.c_void_p(storage._cdata)
-        self.check(self.library.unipool_torch_move_out(address, ctypes.byref(moved)))
-        return moved.value
 
     def share_host_memory(self) -> None:
         owner, cpu_tensors = _core.owner("torch"), _options.get("cpu_tensors")
@@ -73,7 +68,7 @@ def _install_subclass() -> None:
     subclass.check(subclass.library.unipool_torch_install(_core.owner("torch")))
     for owner, name, function in wrapped:
         setattr(owner, name, function)
-    StorageSender(subclass.move_out, subclass.library.unipool_torch_python_has_exported).start()
+    torch_sender.start(subclass.library.unipool_torch_python_has_exported)
     subclass.share_host_memory()
     _let_interrupts_win()
 
