@@ -1,8 +1,12 @@
 import json
+import os
 import signal
+import sys
 
 import pytest
 from helpers import FAKE_DRIVER, command, output, python
+
+from unipool import _options
 
 INSTALLED = "import sys; print('unipool.frameworks' in sys.modules)"
 
@@ -22,6 +26,77 @@ def test_run_dies_of_a_signal_as_python_does():
     assert command("run", "-c", "import os; os.kill(os.getpid(), 15)").returncode == -signal.SIGTERM
 
 
+@pytest.fixture
+def launcher(tmp_path, monkeypatch):
+    """A command on the path that starts a Python, as torchrun does."""
+    path = tmp_path / "bin/launch"
+    path.parent.mkdir()
+    path.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\n')
+    path.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{path.parent}:{os.environ['PATH']}")
+    return path
+
+
+def test_run_takes_a_command_by_name_or_by_path(tmp_path, launcher):
+    (tmp_path / "launch").mkdir()  # a folder of the same name is no program
+    source = f"{INSTALLED}; print(sys.argv[1:]); sys.exit(3)"
+    for words in (["launch"], ["--", "launch"], ["--sites", "bin/launch"], [sys.executable]):
+        found = command("run", *words, "-c", source, "--limit", "a b", cwd=tmp_path)
+        assert (found.returncode, found.stdout) == (3, "True\n['--limit', 'a b']\n"), found.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "first_line", "mode"),
+    [
+        ("test", "", 0o755),
+        ("a.py", "#!/no/python", 0o755),
+        ("a", "#!/no/python", 0o644),
+        ("app/__main__.py", "", 0o644),
+    ],
+)
+def test_a_script_needs_no_suffix_and_runs_in_our_python(tmp_path, name, first_line, mode):
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    path.write_text(f"{first_line}\n{INSTALLED}")
+    path.chmod(mode)
+    assert output(command("run", name.partition("/")[0], cwd=tmp_path)) == "True\n"
+
+
+def test_a_command_does_not_inherit_the_signals_that_python_ignores():
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        assert command("run", "sh", "-c", f"ulimit -c 0; kill -{number:d} $$").returncode == -number
+
+
+def test_every_option_is_a_flag(tmp_path):
+    listed = output(command("run", "--help"))
+    assert all(f"--{name.replace('_', '-')} " in listed for name in _options.names())
+    flags = "--limit 20G --idle-release=30s --pinned OFF --host_limit 5% --build-dir b --poison"
+    printed = output(command("run", *flags.split(), "env", cwd=tmp_path, UNIPOOL_LIMIT="bad"))
+    assert {line[8:] for line in printed.splitlines() if line.startswith("UNIPOOL_")} >= {
+        "LIMIT=20G",
+        "IDLE_RELEASE=30s",
+        "PINNED=OFF",
+        "HOST_LIMIT=5%",
+        f"BUILD_DIR={tmp_path}/b",
+        "POISON=on",
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["torchrnu", "a.py"], 127, "no command or script 'torchrnu'"),
+        (["missing.py"], 127, "no command or script 'missing.py'"),
+        (["--report", "out", "env"], 127, "ends in .html"),
+        (["job.sh"], 126, "cannot run 'job.sh': Permission denied"),
+    ],
+)
+def test_a_command_that_cannot_start_gets_a_shells_status(tmp_path, words, status, message):
+    (tmp_path / "job.sh").write_text("echo hello")
+    result = command("run", *words, cwd=tmp_path)
+    assert (result.returncode, result.stderr.count("\n")) == (status, 1)
+    assert message in result.stderr
+
+
 def test_run_reaches_children_and_keeps_the_users_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('mine')")
     parent = (
@@ -35,6 +110,9 @@ def test_run_reaches_children_and_keeps_the_users_sitecustomize(tmp_path):
     ("words", "variables", "message"),
     [
         (["run"], {}, "name a script"),
+        (["run", "--limt", "2G", "env"], {}, "no flag '--limt'; did you mean --limit?"),
+        (["run", "--limit", "--sites", "env"], {}, "--limit needs a value"),
+        (["run", "--limit", "lots", "env"], {}, '(option limit) cannot be "lots"'),
         (["run", "-c", "print(1)"], {"UNIPOOL_LIMIT": "1,5G"}, "UNIPOOL_LIMIT"),
         (["run", "--trace", "/no/folder/t.csv", "-c", "print(1)"], {}, "No such file"),
         (["plot", "/no/trace.csv"], {}, "No such file"),

@@ -1,37 +1,17 @@
 """The `unipool` command."""
 
 import argparse
-import os
 import sys
 
-from .. import _core, _options
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    program = arguments.program
-    if program in ([], ["-m"]):
-        raise ValueError("name a script, or a module with -m")
-    trace = arguments.trace or os.environ.get("UNIPOOL_TRACE", "").strip()
-    if trace:
-        os.environ["UNIPOOL_TRACE"] = trace
-        # Absolute, so that a child in another folder writes beside it.
-        path = _options.get("trace")
-        os.environ["UNIPOOL_TRACE"] = path and os.path.abspath(os.path.expanduser(path))
-    if arguments.sites:
-        os.environ["UNIPOOL_SITES"] = "on"
-    _options.apply({"trace": os.environ.get("UNIPOOL_TRACE")})
-    startup = os.path.join(_core.PACKAGE, "cli", "startup")
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [startup, os.environ.get("PYTHONPATH")])
-    )
-    os.execv(sys.executable, [sys.executable, *program])
+from .. import _core
+from . import run
 
 
 def _perform(arguments: argparse.Namespace) -> int:
     """Each command imports only what it needs, so that `run` starts quickly."""
     match arguments.command:
         case "run":
-            _run(arguments)
+            return run.main(arguments, arguments.program)
         case "demo":
             from . import demo
 
@@ -55,6 +35,10 @@ def _perform(arguments: argparse.Namespace) -> int:
                 remedy = "install it with: pip install 'unipool[plot]'"
                 raise _core.Error(f"{error}; {remedy}") from None
             plot.main(arguments.trace, arguments.output, arguments.device, arguments.by)
+        case "report":
+            from ..report import from_trace
+
+            from_trace.main(arguments.trace, arguments.output, arguments.device)
         case "export":
             from ..profiler import pprof
 
@@ -90,10 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    run = command("run", "run a Python program, unchanged, on the shared pool")
-    run.usage = "unipool run [--sites] [--trace FILE] (script.py | -m module) [arguments ...]"
-    run.add_argument("--sites", action="store_true", help="record the line of each allocation")
-    run.add_argument("--trace", metavar="FILE", help="record allocations for `unipool plot`")
+    run.add_flags(command("run", "run a command or a Python script, unchanged, on the shared pool"))
     command("demo", "let the installed frameworks take turns, without unipool and with it")
     doctor = command("doctor", "check the driver, the options and each installed framework")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
@@ -102,7 +83,9 @@ def _parser() -> argparse.ArgumentParser:
         "--by", choices=("framework", "tag", "line"), default="framework", type=str.lower
     )
     export = command("export", "write a trace as a pprof profile, for flame graphs")
-    for reader, output in ((plot, "memory.png"), (export, "memory.pb.gz")):
+    report = command("report", "explain a trace's memory, in a summary and an HTML page")
+    readers = {plot: "memory.png", export: "memory.pb.gz", report: "memory.html"}
+    for reader, output in readers.items():
         reader.add_argument("trace")
         reader.add_argument("-o", "--output", default=output, help="default: %(default)s")
         reader.add_argument(
@@ -119,22 +102,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _count_own(words: list[str]) -> int:
-    """How many of the words are unipool's. Those after `run` and its options go to Python."""
-    if words[:1] != ["run"]:
-        return len(words)
-    count, own = 1, ("--sites", "--trace", "--help", "-h")
-    while count < len(words) and words[count].partition("=")[0] in own:
-        count += 2 if words[count] == "--trace" else 1
-    return count
-
-
 def main() -> int:
-    words = sys.argv[1:]
-    own = _count_own(words)
-    arguments = _parser().parse_args(words[:own], argparse.Namespace(program=words[own:]))
+    words, program = sys.argv[1:], list[str]()
     try:
-        return _perform(arguments)
+        if words[:1] == ["run"]:
+            words[1:], program = run.split(words[1:])
+        return _perform(_parser().parse_args(words, argparse.Namespace(program=program)))
     except (_core.Error, ValueError, OSError) as error:
         print(f"unipool: {error}", file=sys.stderr)
         return 1
