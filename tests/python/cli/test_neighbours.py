@@ -89,8 +89,8 @@ def test_a_reserve_is_kept_and_named_and_a_newcomers_own_is_asked_for(start, hol
     assert reserving.use(1800 * MiB) == "fits"
     assert holder.use(900 * MiB) == "fits"
     assert reserving.reserved() == 1024 * MiB
-    said = f"Process {reserving.pid} (python) holds 1024.00 MiB, of which 1024.00 MiB is idle, and "
-    said = said.replace("python", Path(sys.executable).name) + "has a reserve"
+    said = f"Process {reserving.pid} ({Path(sys.executable).name}) uses 1024.00 MiB; its pool "
+    said += "holds 1024.00 MiB, of which 1024.00 MiB is idle, and has a reserve"
     # An error waits only briefly for the figures, and the host may be crowded.
     assert any(said in holder.use() for _ in range(20))
 
