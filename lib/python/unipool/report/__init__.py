@@ -1,0 +1,1 @@
+"""The report: a summary and a page that explain one device's memory over a job."""
