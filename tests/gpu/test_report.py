@@ -11,7 +11,9 @@ from helpers import MiB, command, output, program, python
 STRANGER = f"""
 import ctypes
 cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), cuda.cuCtxSetCurrent(context)
+cuda.cuInit(0)
+cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+cuda.cuCtxSetCurrent(context)
 print(cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t({512 * MiB})), flush=True)
 input()
 """
@@ -29,14 +31,13 @@ def test_the_message_names_a_process_without_unipool():
     with subprocess.Popen([sys.executable, "-c", STRANGER], text=True, **pipes) as stranger:
         assert stranger.stdout.readline() == "0\n"
         message = output(program(ASK_TOO_MUCH))
-        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader"]
-        listed = subprocess.run(query, capture_output=True, text=True).stdout
+        listed = subprocess.getoutput("nvidia-smi --query-compute-apps=pid --format=csv,noheader")
     print(message, listed, stranger.pid, sep="\n")
-    if not listed.strip():
+    if not re.search(r"^\d+$", listed, re.MULTILINE) and " uses " not in message:
         pytest.skip("NVML lists no processes here")
     uses = re.findall(r"Process (\d+)(?: \(.*?\))? uses ([\d.]+) ([MG])iB", message)
     large = [int(pid) for pid, size, unit in uses if unit == "G" or float(size) >= 512]
-    assert stranger.pid in large if f"\n{stranger.pid}," in f"\n{listed}" else large
+    assert large and (stranger.pid in large or str(stranger.pid) not in listed.split())
 
 
 CELLS = """

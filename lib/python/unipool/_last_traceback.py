@@ -18,7 +18,7 @@ _NOTABLE_PART = 10  # of the live memory
 
 def _frames_of(error: BaseException) -> list[FrameType]:
     """Also of the exceptions that led to it."""
-    errors, frames = [error], {}
+    errors, frames = [error], dict[FrameType, None]()
     for each in errors:
         for cause in (each.__cause__, each.__context__):
             if cause is not None and id(cause) not in map(id, errors):

@@ -63,7 +63,10 @@ def _device(findings: Findings) -> Weighed:
     if outside >= max(_LEAST_OUTSIDE, _NOTABLE_SHARE * findings.capacity):
         said = f"{format_bytes(outside)} of the device was in use outside the pool at the peak"
         yield outside, f"{said}: look for other processes with nvidia-smi or `unipool top`."
-    elif not findings.failure and 2 * (held := max(timeline.held)) < findings.capacity:
+    elif (
+        not (findings.failure or findings.ending)
+        and 2 * (held := max(timeline.held)) < findings.capacity
+    ):
         share = f"{held / findings.capacity:.0%} of {format_bytes(findings.capacity)}"
         yield 0, f"The pool held at most {share}, so a larger job would fit."
 
