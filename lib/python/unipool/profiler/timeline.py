@@ -101,6 +101,8 @@ def _moments(events: Iterable[trace.Event]) -> list[_Moment]:
     now = period = closes_at = 0.0
     for seconds, kind, size, origin, _, _, _, reserved in events:
         began = seconds if began is None else began
+        if period and seconds - began > now + period and live != moments[-1].live:
+            moments.append(_Moment(now, live, held, dict(owners)))  # what stays during a pause
         now = seconds - began
         if kind == trace.SAMPLE:
             owners[unrouted] -= outside
@@ -115,8 +117,8 @@ def _moments(events: Iterable[trace.Event]) -> list[_Moment]:
         owners[origin.owner] += size
         live += size
         if now >= closes_at:
-            if len(moments) == MOST_POINTS - 2:
-                moments = list(map(_fuller, moments[::2], moments[1::2]))
+            if len(moments) >= MOST_POINTS - 4:
+                moments = list(map(_fuller, moments[::2], [*moments[1::2], moments[-1]]))
                 period = now / len(moments)
             moments.append(_Moment(now, live, held, dict(owners)))
             closes_at = now + period
@@ -148,15 +150,9 @@ def peak_of(
 ) -> holders.Holders:
     """A trace has no modules or kinds, so its holders are told apart by line whatever `by` is."""
     holders.check_grouping(by, depth)
-    shares = replay.shares(_events(path, device))
-    return holders.merged(
-        holders.Holder(
-            owner,
-            tag or None,
-            *(lines[0] if lines and depth else (None, None, None)),
-            share.at_peak,
-            share.blocks_at_peak,
-            lines[1:depth],
-        )
-        for (owner, tag, lines), share in shares.items()
-    )
+    found = []
+    for (owner, tag, lines), share in replay.shares(_events(path, device)).items():
+        file, line, function = lines[0] if lines and depth else (None, None, None)
+        size, count, callers = share.at_peak, share.blocks_at_peak, lines[1:depth]
+        found.append(holders.Holder(owner, tag or None, file, line, function, size, count, callers))
+    return holders.merged(found)
