@@ -198,6 +198,7 @@ INSTANTIATE_TEST_SUITE_P(Drivers, Traits,
 // The fake driver aborts if anyone gets the memory that the reader has yet to read.
 TEST_P(Traits, AnUndeclaredReaderIsSafeAndOnlyAFullDeviceWaitsForIt) {
   set_variable(GetParam().first, GetParam().second);
+  set_variable("FAKE_CUDA_MAPS", 0);
   use_device();
   CUstream own = new_stream();
   CUstream reader = new_stream();
@@ -262,7 +263,7 @@ TEST_F(FewAddresses, ThePoolStartsSmaller) {
   leave_addresses_for(14);
   EXPECT_EQ(use_most_of_the_device(), "");
   EXPECT_EQ(unipool_get_pool(&pool, 0), UNIPOOL_OK);
-  EXPECT_TRUE(unipool_adapter_can_export(0));
+  EXPECT_FALSE(unipool_adapter_has_unexportable());
 }
 
 TEST_F(FewAddresses, PlainMemoryServesWhereNoPoolFits) {

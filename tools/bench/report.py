@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from .contenders import BEST_TORCH
+from .contenders import BEST_TORCH, MAPPED
 
 Medians = dict[str, dict[str, float]]
 
@@ -53,6 +53,20 @@ TARGETS = [
     Target("tight_*_whole", "at 95%: time from cold", BEST_TORCH, aim=1),
     Target("tight_*_steady", "at 95%: time, second pass", BEST_TORCH, aim=1),
     Target("largest_batch_each_held", "largest batch: GPU memory per item", EXPANDABLE, aim=1),
+    Target("fit_*_room", "mapped: least room", LIVE, 1.04, median=1.015, ours=MAPPED),
+    Target("fit_*_held", "mapped: GPU memory held", LIVE, 1.06, median=1.03, ours=MAPPED),
+    Target("steps_*_ahead", "mapped: host runs ahead", BEST_TORCH, 1.02, median=1, ours=MAPPED),
+    Target(
+        "steps_*_synced", "mapped: host waits for each", BEST_TORCH, 1.02, median=1, ours=MAPPED
+    ),
+    Target("full_gpu_*", "mapped: steps at 98% full", BEST_TORCH, 1.03, ours=MAPPED),
+    Target("busy_decoding", "mapped: beside a busy stream", BEST_TORCH, 1.02, ours=MAPPED),
+    Target(
+        "tight_*_steady", "mapped: at 95%, second pass", BEST_TORCH, 1.02, median=1, ours=MAPPED
+    ),
+    Target(
+        "largest_batch_each_held", "mapped: largest batch, per item", EXPANDABLE, 1, ours=MAPPED
+    ),
     # The allowance is 128 MiB over the 2 MiB that are live, and the aim 32 MiB over.
     Target("survivors_held", "survivors: GPU memory held", ("allowance",), 1, 34 / 130),
     Target("limit_held", "under a limit: GPU memory held", ("limit",), 1.05, 1),
@@ -72,8 +86,13 @@ TARGETS = [
     Target("lap_time", "a lap at 65%", ("fills_alone",), 1.1, 1.1),
     Target("cupy_empty", "cupy.empty", ("cupy_pool",), 0.82, 0.80),
     Target("cupy_small_operations", "small CuPy operations", ("cupy_pool",), 0.99, 0.80),
-    Target("pinned_*_held", "pinned: RAM held", LIVE, 1.15, 1.05),
-    Target("pinned_in_turn_first", "pinned: first 1 GiB", ("native",), 0.6, 0.4),
+    Target("pinned_*_held", "pinned: RAM held", ("native",), 1.01, 1),
+    # These three have one sample each.
+    Target("pinned_*_first", "pinned: first pinning", ("native",), 1.25, 1),
+    Target("pinned_ragged_time", "pinned: ragged batches", ("native",), 1.25, 1),
+    Target("pinned_checkpoint_again", "pinned: next checkpoint", ("native",), 2, 1),
+    Target("pinned_copies", "pinned: copies", ("native",), 1.02, 1),
+    Target("pinned_reuse", "pinned: large pair", ("native",), 1.05, 1),
     Target("pinned_*_pair", "pinned: small pair", ("native",), 1, 0.5),
     Target("pinned_data_loader", "pinned: DataLoader", ("native",), 1.01, 0.95),
     Target("pinned_offloading", "pinned: offloading step", ("native",), 1.01, 0.95),
