@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lib/core/heap/vacancy.h"
 #include "lib/core/policy/features.h"
 #include "lib/core/policy/stats.h"
 #include "lib/core/support/message.h"
@@ -46,7 +45,7 @@ static uint64_t still_busy(unipool_pool_state *pool, const unipool_stats *stats)
   uint64_t busy =
       pool->order.pending.bytes + unipool_max(heap->releasable, heap->idle[UNIPOOL_FOR_NOBODY]);
   if (pool->memory.confining)
-    busy += unipool_excess(stats->reserved - stats->used, unipool_heap_stranded(heap));
+    busy += unipool_excess(stats->reserved - stats->used, unipool_stats_stranded(pool));
   return unipool_min(busy, stats->idle);
 }
 
@@ -62,7 +61,7 @@ static void explain_freed_memory(unipool_pool_state *pool, const unipool_stats *
     unipool_message_append(" %s of the idle memory lies in gaps between live blocks",
                            UNIPOOL_BYTES(gaps));
     if (size <= room && gaps >= notable) {
-      bool can_map = pool->memory.source == &unipool_pool_source;
+      bool can_map = !strcmp(stats->source, "pool");
       unipool_message_append(": %sallocate long-lived arrays first",
                              can_map ? "try UNIPOOL_POOL=mapped, or " : "");
     }

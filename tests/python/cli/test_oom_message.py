@@ -43,18 +43,21 @@ def test_in_a_container_it_does_not_name_the_hosts_process_ids(start):
     assert f"lists this one too. Process {other.pid + 1} uses 1024.00 MiB." in message
 
 
-def test_gaps_get_their_remedy_only_if_they_are_in_the_way(start):
-    job = start()
-    job(f"[_core.free(each, 0) for each in [take({8 * MiB}) for _ in range(240)][::2]]")
+@pytest.mark.parametrize("pool", ["auto", "mapped"])
+def test_gaps_get_their_remedy_only_if_they_are_in_the_way(start, pool):
+    job = start(UNIPOOL_POOL=pool)
+    job(f"[_core.free(each, 0) for each in [take({MiB}) for _ in range(1920)][::2]]")
     message = job.use(512 * MiB)
     assert "torch 960.00 MiB, idle 960.00 MiB. 960.00 MiB of the idle memory lies in" in message
-    assert "try UNIPOOL_POOL=mapped" in message and "busy" not in message
+    assert "allocate long-lived arrays first" in message and "busy" not in message
+    assert ("try UNIPOOL_POOL=mapped" in message) == (pool != "mapped")
     assert "lies in gaps between live blocks. Contexts" in job.use(1500 * MiB)
     assert "gaps" not in job.use(4096 * MiB)
 
 
-def test_busy_memory_is_told_from_gaps(start):
-    job = start(UNIPOOL_WAIT="50ms")
+@pytest.mark.parametrize("pool", ["auto", "mapped"])
+def test_busy_memory_is_told_from_gaps(start, pool):
+    job = start(UNIPOOL_WAIT="50ms", UNIPOOL_POOL=pool)
     job(f"(block := take({1024 * MiB}, 'cupy'))")
     job(PLAIN.format(1))
     assert not job("cuda.cuLaunchHostFunc(None, ctypes.CDLL(None).sleep, 60)")

@@ -43,7 +43,7 @@ def _find(device: int, ending: str) -> Findings:
         failure=_last_failure(device, stats.failures),
         ending=ending,
         capacity=min(stats.limit or stats.device_total, stats.device_total),
-        may_map=_options.get("pool") in ("auto", "default", "private", "exportable"),
+        may_map=stats.source == b"pool",
     )
 
 
