@@ -122,7 +122,7 @@ typedef struct unipool_stats {
   uint64_t allocated; /* asked of unipool and not yet freed */
   uint64_t allocated_peak;
   uint64_t rounding; /* added to `allocated` by rounding sizes up */
-  uint64_t cached;   /* idle in unipool's cache, for one stream or for any */
+  uint64_t cached;   /* the part of `idle` in unipool's cache, for one stream or for any */
   uint64_t pending;  /* freed, and held for a graph or for work that may be running */
   uint64_t outside;  /* the part of `used` that was taken from the pool without unipool */
   uint64_t spilled;  /* now in host memory */
@@ -137,6 +137,9 @@ typedef struct unipool_stats {
   /* The largest request that the device could serve now, within `limit` and without spilling.
    * Another thread or process may take the memory first. */
   uint64_t available;
+  /* The part of `reserved` that no live block or graph holds: cached, in gaps, still busy with
+   * queued work, or in the driver's pool. */
+  uint64_t idle;
   /* Where new memory comes from: "pool", "mapped", "plain", "managed" or "pinned". Both texts live
    * as long as the process. */
   const char *source;

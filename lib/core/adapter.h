@@ -200,7 +200,7 @@ UNIPOOL_API void unipool_adapter_visit(void (*visit)(const unipool_extent *, voi
 /* Lets kernels on `peer` reach the pool of `device`. */
 UNIPOOL_API unipool_status unipool_adapter_open_to_peer(int device, int peer);
 
-/* Bytes that the pool holds and nobody uses, cache included. Cheaper than unipool_get_stats. */
+/* The statistic `idle`, cheaper than from unipool_get_stats. */
 UNIPOOL_API uint64_t unipool_adapter_idle_bytes(int device);
 
 UNIPOOL_API unipool_status unipool_adapter_limit_owner(int device, unipool_owner owner,
@@ -208,6 +208,12 @@ UNIPOOL_API unipool_status unipool_adapter_limit_owner(int device, unipool_owner
 
 /* `reclaim` is called during recovery, with no lock held, to free memory held outside the pool. */
 UNIPOOL_API void unipool_adapter_on_shortage(void (*reclaim)(void));
+
+/* For a callback: a sentence for the message, should the request fail. Empty for none. */
+UNIPOOL_API void unipool_adapter_note_shortage(int device, const char *note);
+
+/* Copies the message of the device's latest failed request, and returns its size, or 0. */
+UNIPOOL_API size_t unipool_adapter_last_failure(int device, char *message, size_t capacity);
 
 /* For a callback that must know what it interrupts: the name of the owner whose request this thread
  * is serving. NULL outside a request, and in one for plain memory. */
@@ -236,6 +242,7 @@ UNIPOOL_API bool unipool_adapter_option_is_on(const char *name);
 
 /* NULL past the last option. */
 UNIPOOL_API const char *unipool_adapter_option_name(int index);
+UNIPOOL_API bool unipool_adapter_option_is_switch(int index);
 
 /* Whether there is a driver library to load. Does not start CUDA. */
 UNIPOOL_API bool unipool_adapter_driver_present(void);

@@ -28,8 +28,9 @@ AT(unipool_stats, retries, 152);
 AT(unipool_stats, failures, 160);
 AT(unipool_stats, spills, 168);
 AT(unipool_stats, available, 176);
-AT(unipool_stats, source, 184);
-AT(unipool_stats, source_reason, 192);
+AT(unipool_stats, idle, 184);
+AT(unipool_stats, source, 192);
+AT(unipool_stats, source_reason, 200);
 
 AT(unipool_owner_stats, struct_size, 0);
 AT(unipool_owner_stats, name, 8);

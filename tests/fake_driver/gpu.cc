@@ -2,6 +2,7 @@
 // itself, under UUIDs of their own, unless these are set:
 //   FAKE_CUDA_GPU        a file; all processes that name it share their devices
 //   FAKE_CUDA_FIRST_GPU  which of them is device 0, as with CUDA_VISIBLE_DEVICES
+//   FAKE_NVML_PID_OFFSET added to the process IDs that NVML gives, as in a container
 // A process shows what it has taken as the length of a lock on that file. So the kernel forgets one
 // that is killed, and one that is stopped holds nobody up.
 #include <fcntl.h>
@@ -13,6 +14,7 @@
 #include <cstring>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "tests/fake_driver/model.h"
 
@@ -59,19 +61,31 @@ struct flock lock_range(int command, short type, off_t from, off_t to) {
   return range;
 }
 
+struct ListedProcess {
+  unsigned pid;
+  uint64_t taken;
+};
+
 // The kernel names any one lock in a range, so both sides of its process's part are searched too.
-uint64_t taken_between(off_t from, off_t to) {
-  if (from >= to) return 0;
+void find_between(off_t from, off_t to, std::vector<ListedProcess> &processes) {
+  if (from >= to) return;
   struct flock found = lock_range(F_GETLK, F_WRLCK, from, to);
-  if (found.l_type == F_UNLCK) return 0;
-  return found.l_len * kUnit + taken_between(from, found.l_start) +
-         taken_between(found.l_start + (off_t{1} << kProcessShift), to);
+  if (found.l_type == F_UNLCK) return;
+  processes.push_back({static_cast<unsigned>(found.l_pid), found.l_len * kUnit});
+  find_between(from, found.l_start, processes);
+  find_between(found.l_start + (off_t{1} << kProcessShift), to, processes);
+}
+
+std::vector<ListedProcess> others_on(int device) {
+  std::vector<ListedProcess> others;
+  if (physical_devices().file >= 0) find_between(start_of(device), start_of(device + 1), others);
+  return others;
 }
 
 uint64_t taken_by_all(int device) {
-  uint64_t others =
-      physical_devices().file < 0 ? 0 : taken_between(start_of(device), start_of(device + 1));
-  return physical_devices().taken[device] + others;
+  uint64_t taken = physical_devices().taken[device];
+  for (const ListedProcess &other : others_on(device)) taken += other.taken;
+  return taken;
 }
 
 void change(int device, int64_t bytes) {
@@ -141,4 +155,33 @@ extern "C" int nvmlDeviceGetMemoryInfo(intptr_t handle, uint64_t total_free_used
   total_free_used[0] = settings().capacity;
   total_free_used[2] = total_free_used[0] - total_free_used[1];
   return 0;
+}
+
+static int list_processes(intptr_t handle, unsigned *count, ListedProcess *found) {
+  constexpr int kInsufficientSize = 7;
+  int device = static_cast<int>(handle);
+  std::vector<ListedProcess> all;
+  under_lock_and_wake([&] {
+    all = others_on(device);
+    all.push_back({static_cast<unsigned>(getpid()), physical_devices().taken[device]});
+  });
+  unsigned room = *count;
+  *count = all.size();
+  if (*count > room) return kInsufficientSize;
+  const char *offset = getenv("FAKE_NVML_PID_OFFSET");
+  for (ListedProcess each : all) {
+    if (offset) each.pid += strtol(offset, nullptr, 10);
+    *found++ = each;
+  }
+  return 0;
+}
+
+extern "C" int nvmlDeviceGetComputeRunningProcesses(intptr_t handle, unsigned *count, void *found) {
+  return list_processes(handle, count, static_cast<ListedProcess *>(found));
+}
+
+// Every process draws too, so each is in both lists.
+extern "C" int nvmlDeviceGetGraphicsRunningProcesses(intptr_t handle, unsigned *count,
+                                                     void *found) {
+  return list_processes(handle, count, static_cast<ListedProcess *>(found));
 }

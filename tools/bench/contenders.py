@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import tempfile
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,11 @@ _IMPORTS = {
 _OPTIONS = {
     "unipool_sites": {"sites": "on", "neighbours": "off"},
     MAPPED: {"pool": "mapped", "neighbours": "off"},
+    # A worker is killed in the end, so the page is never written.
+    "unipool_report": {
+        "report": f"{tempfile.gettempdir()}/unipool-bench.html",
+        "neighbours": "off",
+    },
 }
 _TORCH_SETTINGS = {
     "expandable_segments": "expandable_segments:True",

@@ -162,6 +162,10 @@ def sites(bench: Bench, workers: list[Worker]) -> None:
     bench.compare("sites_step", workers, 6 * bench.rounds, "torch_steps.launch_bound_step")
 
 
+def with_report(bench: Bench, workers: list[Worker]) -> None:
+    bench.compare("report_step", workers, 6 * bench.rounds, "torch_steps.launch_bound_step")
+
+
 def c_calls(bench: Bench, _: list[Worker]) -> None:
     calls.run(bench.results, bench.rounds)
 
@@ -220,6 +224,9 @@ GROUPS = {
     "pinned_steps": Group(pinned_steps, _PINNED, by_default=False),
     "sites": Group(
         sites, _team("torch", "unipool", "unipool_sites"), by_default=False, open_team=False
+    ),
+    "report": Group(
+        with_report, _team("torch", "unipool", "unipool_report"), by_default=False, open_team=False
     ),
 }
 

@@ -97,6 +97,7 @@ TARGETS = [
     Target("pinned_data_loader", "pinned: DataLoader", ("native",), 1.01, 0.95),
     Target("pinned_offloading", "pinned: offloading step", ("native",), 1.01, 0.95),
     Target("sites_step", "sites on, over off", ("unipool",), 1.10, 1.03, ours="unipool_sites"),
+    Target("report_step", "report on, over off", ("unipool",), 1.05, 1.03, ours="unipool_report"),
     Target("one_size", "C, one size", ("driver",), 0.11, 0.05),
     Target("one_size_default_stream", "C, legacy stream", ("driver",), 0.067, 0.05),
     Target("random_sizes", "C, random sizes", ("driver",), 0.035, 0.02),

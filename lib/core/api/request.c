@@ -2,7 +2,7 @@
 
 #include "lib/core/heap/table.h"
 #include "lib/core/policy/growth.h"
-#include "lib/core/policy/stats.h"
+#include "lib/core/policy/oom_message.h"
 #include "lib/core/support/options.h"
 
 void unipool_request_count_new(unipool_pool_state *pool, unipool_stream_cache *cache,
@@ -57,9 +57,10 @@ void unipool_request_fail(unipool_pool_state *pool, const unipool_request *reque
   if (pool->memory.on_the_host) {
     unipool_features.pinned.explain(pool, request->size);
   } else {
-    unipool_stats_explain_oom(pool, request);
+    unipool_oom_explain(pool, request);
   }
   if (unipool_features.profiler.explain) unipool_features.profiler.explain(pool);
+  unipool_oom_remember(pool, request->size);
   if (!unipool_trace_is_on()) return;
   /* The process may be about to end, so the failure and the totals behind it go to disk now. */
   unipool_features.profiler.sample(pool);

@@ -63,9 +63,9 @@ uint64_t unipool_adapter_idle_bytes(int ordinal) {
   const unipool_pool_state *pool = unipool_pool_numbered(ordinal);
   unipool_scope scope;
   if (!pool || unipool_forked) return 0;
-  uint64_t idle = unipool_pool_idle(pool) + pool->order.pending.bytes;
-  if (unipool_scope_enter(&scope, pool->device->primary.handle)) return idle;
+  if (unipool_scope_enter(&scope, pool->device->primary.handle))
+    return unipool_pool_idle(pool) + pool->order.pending.bytes;
   unipool_totals totals = unipool_memory_totals(&pool->memory);
   unipool_scope_leave(&scope);
-  return idle + totals.reserved - totals.used;
+  return unipool_stats_idle(pool, totals);
 }

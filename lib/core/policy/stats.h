@@ -1,4 +1,4 @@
-/* Statistics, and the out-of-memory message that is made from them. */
+/* Statistics. */
 #ifndef UNIPOOL_CORE_POLICY_STATS_H_
 #define UNIPOOL_CORE_POLICY_STATS_H_
 
@@ -10,11 +10,11 @@ unipool_stats unipool_stats_gather(const unipool_pool_state *pool);
 /* From gathered figures and device_free. Needs no scope. */
 uint64_t unipool_stats_available(unipool_pool_state *pool, const unipool_stats *stats);
 
-/* Sets the thread's message. */
-void unipool_stats_explain_oom(unipool_pool_state *pool, const unipool_request *request);
+/* The one meaning of idle, for all who show it. Needs no scope. */
+uint64_t unipool_stats_idle(const unipool_pool_state *pool, unipool_totals totals);
 
-/* Appends how much the pool holds, and for whom, to the thread's message. */
-void unipool_stats_mention_parts(const unipool_pool_state *pool, const unipool_stats *stats);
+/* The idle rest of the granules and pages that segments lie in. */
+uint64_t unipool_stats_stranded(unipool_pool_state *pool);
 
 /* The owner's live bytes that lie in host memory. */
 uint64_t unipool_stats_spilled(unipool_pool_state *pool, unipool_owner owner);

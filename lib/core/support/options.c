@@ -182,3 +182,7 @@ void unipool_options_fix_pool(void) { pool_fixed = true; }
 const char *unipool_adapter_option_name(int index) {
   return index >= 0 && index < rows ? table[index].name : NULL;
 }
+
+bool unipool_adapter_option_is_switch(int index) {
+  return index >= 0 && index < rows && table[index].kind == UNIPOOL_FLAG;
+}

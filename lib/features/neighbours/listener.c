@@ -7,6 +7,7 @@
 
 #include "lib/core/policy/background.h"
 #include "lib/core/policy/release.h"
+#include "lib/core/policy/stats.h"
 #include "lib/core/support/clock.h"
 #include "lib/core/support/options.h"
 #include "lib/features/neighbours/call.h"
@@ -49,11 +50,10 @@ static unipool_totals totals_of(unipool_pool_state *pool) {
 
 static void fill_report(unipool_pool_state *pool, unipool_report *report) {
   unipool_totals totals = totals_of(pool);
-  uint64_t cached = unipool_pool_idle(pool) + pool->order.pending.bytes;
   memset(report, 0, sizeof *report);
   report->protocol = UNIPOOL_PROTOCOL;
   report->held = totals.reserved;
-  report->idle = totals.reserved - unipool_excess(totals.used, cached);
+  report->idle = unipool_stats_idle(pool, totals);
   report->reserve = reserve_of(pool);
   report->limit = pool->settings.limit;
   report->refuses = unipool_memory_is_pooled(&pool->memory) && !unipool_consents_to_give();

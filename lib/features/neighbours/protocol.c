@@ -81,7 +81,7 @@ bool unipool_question_receive(int socket, unipool_question *question) {
          question->topic <= UNIPOOL_TRIM_IF_WILLING;
 }
 
-static void make_printable(char name[UNIPOOL_NAME_SIZE]) {
+void unipool_make_printable(char name[UNIPOOL_NAME_SIZE]) {
   name[UNIPOOL_NAME_SIZE - 1] = '\0';
   for (; *name; name++) {
     if (*name < ' ' || *name > '~') *name = '?';
@@ -95,8 +95,9 @@ bool unipool_report_receive(int socket, unipool_report *report) {
       sent.idle > sent.held) {
     return false;
   }
-  make_printable(sent.program);
-  for (int owner = 0; owner <= UNIPOOL_MAX_OWNERS; owner++) make_printable(sent.owners[owner].name);
+  unipool_make_printable(sent.program);
+  for (int owner = 0; owner <= UNIPOOL_MAX_OWNERS; owner++)
+    unipool_make_printable(sent.owners[owner].name);
   *report = sent;
   return true;
 }

@@ -4,6 +4,7 @@
 #ifndef UNIPOOL_FEATURES_NEIGHBOURS_PROTOCOL_H_
 #define UNIPOOL_FEATURES_NEIGHBOURS_PROTOCOL_H_
 
+#include "lib/core/support/numbers.h"
 #include "lib/core/support/owners.h"
 
 /* Trying a socket slot takes a few microseconds. About this many contexts fill a large device. */
@@ -45,6 +46,13 @@ typedef struct unipool_report {
     uint64_t live;
   } owners[UNIPOOL_MAX_OWNERS + 1]; /* the last is for unrouted libraries */
 } unipool_report;
+
+/* The idle memory beyond its reserve. */
+static inline uint64_t unipool_report_spare(const unipool_report *report) {
+  return unipool_min(report->idle, unipool_excess(report->held, report->reserve));
+}
+
+void unipool_make_printable(char name[UNIPOOL_NAME_SIZE]);
 
 /* A device's UUID, as NVIDIA's tools write it. */
 typedef struct unipool_device_uuid {

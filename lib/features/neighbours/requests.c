@@ -6,11 +6,10 @@
 #include "lib/core/support/options.h"
 #include "lib/features/neighbours/call.h"
 #include "lib/features/neighbours/listener.h"
+#include "lib/features/neighbours/mention.h"
 
 /* A neighbour that runs answers within this, even on a crowded host. */
 #define SHORTEST_TIMEOUT (100 * UNIPOOL_MILLISECOND)
-/* More would crowd the rest out of the message. */
-enum { MOST_MENTIONED = 3 };
 
 /* After the first, failed waits take at most this part of the time. So a program that often fails
  * or spills is not slowed by a stopped or busy neighbour. */
@@ -27,13 +26,9 @@ static uint64_t wait_budget(void) {
   return earned > 0 ? unipool_min((uint64_t)earned, UNIPOOL_NEIGHBOURS_TIMEOUT) : 0;
 }
 
-static uint64_t idle_beyond_reserve(const unipool_report *report) {
-  return unipool_min(report->idle, unipool_excess(report->held, report->reserve));
-}
-
 static uint64_t spare_of(const unipool_neighbour *neighbour) {
   bool may_give = neighbour->state == UNIPOOL_COUNTED || neighbour->state == UNIPOOL_TRIMMING;
-  return may_give && !neighbour->report.refuses ? idle_beyond_reserve(&neighbour->report) : 0;
+  return may_give && !neighbour->report.refuses ? unipool_report_spare(&neighbour->report) : 0;
 }
 
 static uint64_t given_in(const unipool_call *call) {
@@ -101,69 +96,23 @@ static bool could_help(const unipool_pool_state *pool, uint64_t size) {
   return size <= unipool_excess(most, unipool_excess(used, unipool_pool_idle(pool)));
 }
 
-/* The one that holds most, and then the silent, which may hold anything. */
-static unipool_neighbour *next_to_mention(unipool_call *call) {
-  unipool_neighbour *next = NULL;
-  for (int index = 0; index < call->count; index++) {
-    unipool_neighbour *each = &call->neighbours[index];
-    bool matters =
-        each->state == UNIPOOL_SILENT || (each->state == UNIPOOL_COUNTED && each->report.held);
-    if (matters && (!next || each->report.held > next->report.held)) next = each;
-  }
-  return next;
-}
-
-static void mention(const unipool_neighbour *neighbour) {
-  const unipool_report *report = &neighbour->report;
-  if (neighbour->pid) {
-    unipool_message_append(" Process %d", neighbour->pid);
-  } else {
-    unipool_message_append(" A process in another container");
-  }
-  if (neighbour->state == UNIPOOL_SILENT) {
-    unipool_message_append(" is on this GPU, and does not answer.");
-    return;
-  }
-  unipool_message_append(" (%s) holds %s, of which %s is idle", report->program,
-                         UNIPOOL_BYTES(report->held), UNIPOOL_BYTES(report->idle));
-  if (report->reserve)
-    unipool_message_append(", and has a reserve of %s", UNIPOOL_BYTES(report->reserve));
-  unipool_message_append(".");
-}
-
-static void mention_remedy(int pid) {
-  unipool_message_append(" A running job keeps its idle memory: take it with `unipool trim");
-  if (pid) unipool_message_append(" %d", pid);
-  unipool_message_append("`, or start that job with UNIPOOL_NEIGHBOURS=on.");
-}
-
-static void mention_all(int ordinal) {
-  unipool_call *call = unipool_call_open(ordinal);
-  if (!call) return;
+static void mention_all(int ordinal, bool asks, bool has_context) {
+  unipool_call *call = asks ? unipool_call_open(ordinal) : NULL;
   for (uint64_t deadline = unipool_deadline(SHORTEST_TIMEOUT);
-       unipool_call_receive(call, deadline, 0);) {
+       call && unipool_call_receive(call, deadline, 0);) {
   }
-  int mentioned = 0;
-  const unipool_neighbour *keeper = NULL;
-  for (unipool_neighbour *next; (next = next_to_mention(call)); next->state = UNIPOOL_GONE) {
-    if (mentioned++ < MOST_MENTIONED) mention(next);
-    if (!keeper && next->report.refuses && idle_beyond_reserve(&next->report) >= UNIPOOL_GRANULE)
-      keeper = next;
-  }
-  if (mentioned > MOST_MENTIONED)
-    unipool_message_append(" `unipool top` shows %d more.", mentioned - MOST_MENTIONED);
-  if (keeper) mention_remedy(keeper->pid);
-  unipool_call_close(call);
+  unipool_mention_processes(ordinal, call, has_context);
+  if (call) unipool_call_close(call);
 }
 
 /* The libraries that a program starts next take plain memory, and cannot ask for it. */
 static bool make_room(const unipool_pool_state *pool, int ordinal,
                       unipool_neighbour_request *request) {
   if (!pool) {
-    if (!unipool_option_value(UNIPOOL_OPTION_NEIGHBOURS)) return false;
-    if (ask(ordinal, NULL, UNIPOOL_ROOM_TO_START, request)) return true;
+    bool asks = unipool_option_value(UNIPOOL_OPTION_NEIGHBOURS);
+    if (asks && ask(ordinal, NULL, UNIPOOL_ROOM_TO_START, request)) return true;
     unipool_message_append("."); /* after the driver's error */
-    mention_all(ordinal);
+    mention_all(ordinal, asks, false);
     return false;
   }
   uint64_t total = pool->device->total;
@@ -214,7 +163,7 @@ static bool limit_comes_first(const unipool_pool_state *pool) {
 }
 
 static void explain(const unipool_pool_state *pool) {
-  if (could_help(pool, 0) && !limit_comes_first(pool)) mention_all(pool->device->ordinal);
+  mention_all(pool->device->ordinal, could_help(pool, 0) && !limit_comes_first(pool), true);
 }
 
 __attribute__((constructor)) static void register_feature(void) {

@@ -3,6 +3,7 @@
 #include "lib/core/api/start.h"
 #include "lib/core/cuda/marker.h"
 #include "lib/core/policy/monitor.h"
+#include "lib/core/policy/oom_message.h"
 #include "lib/core/policy/stats.h"
 #include "lib/core/support/message.h"
 #include "lib/core/support/options.h"
@@ -53,7 +54,7 @@ static void explain(unipool_pool_state *pool, size_t size) {
       "CUDA out of memory. Tried to allocate %s of pinned host memory. This process may use %s of "
       "RAM. The pinned pool holds",
       UNIPOOL_BYTES(size), UNIPOOL_BYTES(stats.device_total));
-  unipool_stats_mention_parts(pool, &stats);
+  unipool_oom_mention_parts(pool, &stats);
   if (stats.limit) {
     unipool_message_append(" UNIPOOL_HOST_LIMIT is %s.", UNIPOOL_BYTES(stats.limit));
   } else {

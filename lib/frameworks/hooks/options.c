@@ -8,7 +8,8 @@
   X(TORCH, "torch", CHOICE, "auto", "auto, hooks")                     \
   X(PINNED, "pinned", FLAG, "on", "")                                  \
   X(CPU_TENSORS, "cpu_tensors", CHOICE, "off", "off, pinned, managed") \
-  X(BUILD_DIR, "build_dir", TEXT, "", "")
+  X(BUILD_DIR, "build_dir", TEXT, "", "")                              \
+  X(REPORT, "report", TEXT, "", "")
 
 __attribute__((constructor(101))) static void add_options(void) {
   static const unipool_option_row rows[] = {OPTIONS(UNIPOOL_OPTION_ROW)};

@@ -19,6 +19,7 @@ static PyMethodDef methods[] = {
     {"instances", modules_instances, METH_VARARGS, "Every object of either of two classes."},
     {"note_capture", modules_note_capture, METH_O, "Takes whether PyTorch is capturing a graph."},
     {"watch_shortages", shortage_watch, METH_O, "Takes the callbacks' list, after a change."},
+    {"before_termination", termination_watch, METH_O, "Unless SIGTERM has a handler already."},
     {NULL, NULL, 0, NULL}};
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_frames", .m_size = -1,

@@ -84,6 +84,9 @@ PyThreadState *waiting_release_gil(void); /* NULL if the thread has none, or mus
 /* shortage.c: runs Python's callbacks. */
 PyObject *shortage_watch(PyObject *module, PyObject *list);
 
+/* termination.c: runs a function before SIGTERM ends the process. */
+PyObject *termination_watch(PyObject *module, PyObject *function);
+
 #pragma GCC visibility pop
 
 #endif /* UNIPOOL_PYTHON_NATIVE_PARTS_H_ */

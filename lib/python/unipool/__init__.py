@@ -53,10 +53,15 @@ def install(**options: str | float | bool | os.PathLike[str] | list[str] | None)
     option raises ValueError and changes nothing. Imports no framework, does not start CUDA, and
     may be called again.
     """
-    from . import _options, frameworks
+    from . import _options, _prompt, frameworks
 
     _options.apply(options)
     frameworks.attach_all()
+    if _options.get("report"):
+        from .report import at_exit
+
+        at_exit.start()
+    _prompt.when_interactive(_watch_tracebacks)
     if _options.is_on("sites"):
         from .profiler import sites
 
@@ -131,6 +136,12 @@ def onnxruntime_options() -> dict[str, str]:
     from .frameworks import onnxruntime
 
     return onnxruntime.options()
+
+
+def _watch_tracebacks() -> None:
+    from . import _last_traceback
+
+    _last_traceback.watch()
 
 
 def __getattr__(name: str) -> object:

@@ -50,7 +50,7 @@ class PoolStats(ctypes.Structure):
     NAMES = (
         "device_total device_free reserved reserved_peak used used_peak allocated allocated_peak "
         "rounding cached pending outside spilled limit release_threshold cache_limit "
-        "hits misses retries failures spills available"
+        "hits misses retries failures spills available idle"
     )
     _fields_ = (
         ("struct_size", c_size_t),

@@ -11,6 +11,7 @@ from .intercept import routing
 
 library.unipool_adapter_option_name.restype = ctypes.c_char_p
 library.unipool_adapter_option_is_on.restype = ctypes.c_bool
+library.unipool_adapter_option_is_switch.restype = ctypes.c_bool
 
 
 def names() -> list[str]:
@@ -30,6 +31,10 @@ def is_on(name: str) -> bool:
     return bool(library.unipool_adapter_option_is_on(name.encode()))
 
 
+def is_switch(name: str) -> bool:
+    return bool(library.unipool_adapter_option_is_switch(names().index(name)))
+
+
 def excluded() -> set[str]:
     words = set(get("exclude").lower().replace(",", " ").split())
     return set() if words <= {"none", "off", "no", "false", "0"} else words
@@ -41,7 +46,7 @@ def _set(name: str, value: object) -> None:
     elif isinstance(value, float):
         value = f"{value:f}"
     elif value is False:
-        value = "" if name in ("trace", "build_dir") else "off"
+        value = "" if name in ("trace", "report", "build_dir") else "off"
     text = os.fsencode(value if isinstance(value, os.PathLike) else str(value))
     text = os.path.expanduser(text)
     if b"\0" in text:

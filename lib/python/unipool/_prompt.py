@@ -17,7 +17,7 @@ from ._imports import when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from types import FrameType
 
 _POLL_SECONDS = 0.2  # the core believes an answer for a second
@@ -31,6 +31,7 @@ _RESIDENT = (
 _SHELL_STARTS = ("launch_instance", "interactive_console")
 
 _watching = False
+_for_a_prompt: list[Callable[[], None]] = []
 
 
 def _is_work(frame: FrameType) -> bool:
@@ -92,10 +93,20 @@ def _start() -> None:
         _thread.start_new_thread(_poll, ())
 
 
-def watch() -> None:
-    """Starts a thread if the process has a prompt or will get one. A script gets no thread."""
+def _call_those_waiting() -> None:
+    while _for_a_prompt:
+        _for_a_prompt.pop()()
+
+
+def when_interactive(callback: Callable[[], None]) -> None:
+    """Calls back once the process has a prompt or will get one, and so never in a script."""
+    _for_a_prompt.append(callback)
     if hasattr(sys, "ps1") or sys.flags.inspect or (sys.argv == [""] and os.isatty(0)):
-        _start()
+        _call_those_waiting()
     else:
         # `unipool run` installs before IPython starts. Only a shell that starts loads this.
-        when_imported("IPython.extensions.storemagic", _start)
+        when_imported("IPython.extensions.storemagic", _call_those_waiting)
+
+
+def watch() -> None:
+    when_interactive(_start)

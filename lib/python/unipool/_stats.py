@@ -43,6 +43,7 @@ class Stats:
     spills: int
     available: int = 0
     """The bytes of the largest request that could be served now."""
+    idle: int = 0
     source: str = ""
     """Where new memory comes from: "pool", "mapped", "plain", "managed" or "pinned"."""
     source_reason: str = ""
@@ -55,15 +56,16 @@ class Stats:
         rows = [
             (name, now, self.framework_peaks.get(name)) for name, now in self.frameworks.items()
         ]
+        in_use = self.allocated + self.rounding + self.outside - self.spilled
+        parts = {
+            "rounding": self.rounding,
+            "held for graphs": self.reserved - in_use - self.idle,
+            "spilled": self.spilled,
+        }
         rows += [
-            ("cached", self.cached, None),
-            *(
-                (name, getattr(self, name), None)
-                for name in ("rounding", "pending", "spilled")
-                if getattr(self, name)
-            ),
+            *((name, now, None) for name, now in parts.items() if now > 0),
             *((f"{name}, still on the host", now, None) for name, now in self.spilled_by.items()),
-            ("idle", self.reserved - self.used, None),
+            ("idle", self.idle, None),
             ("pool reserved", self.reserved, self.reserved_peak),
             *([("pool limit", self.limit, None)] if self.limit else []),
             ("available", self.available, None),
