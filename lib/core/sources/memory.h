@@ -48,7 +48,7 @@ typedef struct unipool_totals {
 } unipool_totals;
 
 static inline bool unipool_memory_is_mapped(const unipool_memory *memory) {
-  return UNIPOOL_PEEK(memory->source) == &unipool_mapped_source;
+  return UNIPOOL_PEEK(memory->source)->place;
 }
 
 /* The step in which the source takes memory from the device, and returns it. */
