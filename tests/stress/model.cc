@@ -32,7 +32,8 @@ void World::await_callbacks() const {
   while (callbacks_due) std::this_thread::sleep_for(100us);
 }
 
-Actor::Actor(World &world, int number, Choice choose) : world_(world), choose_(std::move(choose)) {
+Actor::Actor(World &world, int number, Choice choose)
+    : world_(world), number_(number), choose_(std::move(choose)) {
   {
     std::lock_guard<std::mutex> held(world.lock);
     streams_ = &world.streams.emplace_back();
@@ -80,7 +81,7 @@ std::optional<Block> Actor::obtain(const BlockKind &kind, Stream &stream, size_t
   bool captured = capturing_ && capturing_->stream == &stream;
   if (gated_ && !has_room(size, stream.device)) return std::nullopt;
   if (stream.handle <= CU_STREAM_PER_THREAD) enter(stream);
-  unipool_status status = kind.allocate(&block.ptr, size, stream, owners_[block.owner]);
+  unipool_status status = allocate_in_region(block, stream);
   if (status == UNIPOOL_OUT_OF_MEMORY) return std::nullopt;
   MUST(status);
   // As late as a native allocator allows: the allocation itself must not disturb the readers.
@@ -215,7 +216,10 @@ void Actor::post_or_collect() {
   if (!world_.mailbox.empty() && one_in(2)) {
     held_.push_back(take_any(world_.mailbox));
   } else if (world_.mailbox.size() < kMostBlocks) {
-    disown(world_.mailbox.emplace_back(take_any(held_)));
+    Block block = take_any(held_);
+    // The next thread may use it at any time, and so it must never sleep.
+    if (block.region) return held_.push_back(std::move(block));
+    disown(world_.mailbox.emplace_back(std::move(block)));
   }
 }
 
@@ -233,6 +237,7 @@ void Actor::send_block() {
   unipool_export exported;
   int descriptor;
   Stream &stream = pick_stream();
+  region_ = 0;  // a sent block would keep its region awake
   MUST(wrap_set_option("cache", "off"));
   std::optional<Block> block = make(array_kind(), stream, 200 * kMiB + 512);
   MUST(wrap_set_option("cache", ""));
@@ -266,6 +271,8 @@ void Actor::step() {
     gate_.emplace(stream.handle, 1ms);
   }
   if (drawn(15) && alone && world_.has(kGatedStreams)) return run_beside_a_gate();
+  if (drawn(60) && world_.has(kRegions) && world_.maps) return change_region();
+  if (drawn(8) && region_) return sleep_and_wake();
   if (drawn(100) && world_.has(kUndeclaredReaders)) return reallocate_under_a_reader();
   if (held_.empty() || drawn(4500)) return allocate_block();
   if (drawn(8) && world_.has(kCallbacks)) return free_in_callback(take_any(held_));

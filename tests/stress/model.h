@@ -27,12 +27,13 @@ enum Habit {
   kSlowStreams,
   kGatedStreams,
   kOutOfMemory,
+  kRegions,
   kHabits
 };
 
-constexpr const char *kHabitNames[kHabits] = {"readers",      "contexts",  "captures",
-                                              "failures",     "callbacks", "deaths",
-                                              "slow_streams", "gates",     "out_of_memory"};
+constexpr const char *kHabitNames[kHabits] = {
+    "readers", "contexts",     "captures", "failures",      "callbacks",
+    "deaths",  "slow_streams", "gates",    "out_of_memory", "regions"};
 
 using StreamSet = uint64_t;  // a bit for each of an actor's streams
 
@@ -61,6 +62,7 @@ struct Block {
   CUstream home_handle = nullptr;
   StreamSet undeclared = 0;
   std::vector<Stream *> kept;
+  int region = 0;  // its actor's first or second, or none
 };
 
 // What the actors of one run share.
@@ -70,10 +72,12 @@ struct World {
   bool peers = true;
   int threads = 1;
   unsigned habits = ~0U;
+  bool maps = true;
   bool markers = true;  // without them, the library releases memory only where it may wait
   bool sends = false;
   Claims claims;
   std::atomic<int> callbacks_due = 0;
+  std::atomic<int64_t> may_copy = 0;  // bytes, in sleeps that keep their contents
   std::mutex lock;
   std::list<std::deque<Stream>> streams;  // each actor's, which its blocks may outlive
   std::vector<Block> mailbox;
@@ -158,6 +162,14 @@ class Actor {
   void step_without_waiting();
   static bool has_room(size_t size, int device);
 
+  // model_regions.cc
+  std::string region_name(int region) const;
+  unipool_status allocate_in_region(Block &block, Stream &stream);
+  void change_region();
+  void sleep_and_wake();
+  void live_beside_a_sleeper(int region);
+  void wake(int region);
+
   // model_audits.cc
   void send_block();
   void check_counters();
@@ -165,6 +177,7 @@ class Actor {
   void check_that_a_slow_stream_delays_only_its_own();
 
   World &world_;
+  int number_;
   Choice choose_;
   std::array<unipool_owner, Stream::kOwners> owners_{};
   std::deque<Stream> *streams_;
@@ -178,6 +191,7 @@ class Actor {
   Graph *capturing_ = nullptr;
   bool gated_ = false;  // the program must do nothing that may wait
   unsigned focus_ = 0;
+  int region_ = 0;  // of its new blocks
 };
 
 // Once every actor has finished. With `unaided`, freed memory must first come back with no call.

@@ -23,6 +23,9 @@ struct Platform {
   int confines = 1;
   bool mapped = false;
   bool sends = false;  // and so changes from the pool to mapped pages
+
+  // With neither pools nor pages, all memory is plain.
+  bool maps() const { return pools || mapped; }
 };
 
 // The driver places large blocks only for a program that keeps to one device and one context.
@@ -66,6 +69,7 @@ unsigned habits_for(uint64_t seed) {
 void play(const Platform &platform, uint64_t seed, uint64_t steps) {
   model::World world{platform.version, platform.devices, platform.peers != 0, platform.threads,
                      habits_for(seed) & ~platform.without};
+  world.maps = platform.maps();
   world.markers = platform.textures == 1;
   world.sends = platform.sends;
   if (seed % 4 < 2 || platform.sends) unipool_adapter_expect_exports();
@@ -94,7 +98,7 @@ TEST_P(Model, AProgramThatIsRightOnANativeAllocatorIsRightHere) {
   set_variable("FAKE_CUDA_POOLS", platform.pools);
   set_variable("FAKE_CUDA_TEXTURES", platform.textures);
   set_variable("FAKE_CUDA_CONFINES", platform.confines);
-  set_variable("FAKE_CUDA_MAPS", platform.mapped || platform.sends);
+  set_variable("FAKE_CUDA_MAPS", platform.maps());
   if (platform.mapped) setenv("UNIPOOL_POOL", "mapped", 1);
 
   // Each round has a fresh process, so its seed alone repeats it.
