@@ -76,7 +76,7 @@ TEST_F(TwoGpus, TheCheckNeitherWaitsForWorkNorBreaksACapture) {
   begin_capture(captured);
   EXPECT_EQ(unipool_adapter_open_to_peer(0, 1), UNIPOOL_UNSUPPORTED);
   on_other_thread([] { EXPECT_EQ(unipool_adapter_open_to_peer(1, 0), UNIPOOL_UNSUPPORTED); });
-  end_capture(captured);
+  MUST(cuGraphExecDestroy(end_capture(captured)));
   EXPECT_TRUE(near.holds() && far.holds());
   EXPECT_EQ(fake_cuda_waits(), 0U);
 }
