@@ -249,7 +249,7 @@ def test_inductor_hides_modules_but_not_kinds_and_a_graphs_pool_is_its_own_kind(
 def test_a_pipeline_of_three_frameworks_has_its_peak_and_timeline(shared, torch, cupy):
     jnp = pytest.importorskip("jax.numpy")
     if shared:
-        timeline.start()
+        unipool.install(profile=True)
     rows, width = 16384, 1024
     size = 4 * rows * width
     model = torch.nn.Sequential(torch.nn.Linear(width, 2 * width, bias=False)).cuda()

@@ -101,7 +101,8 @@ def test_each_rank_process_and_device_gets_a_page_and_a_launcher_gets_none(tmp_p
 
 
 def test_a_job_that_uses_no_gpu_is_told_so(tmp_path):
-    result = command("run", "--report", "-c", "pass", cwd=tmp_path, **FAKE_DRIVER)
+    source = "import os; os.environ.clear()"
+    result = command("run", "--report", "on", "-c", source, cwd=tmp_path, **FAKE_DRIVER)
     assert "nothing was allocated on a GPU" in result.stderr and not pages(tmp_path)
 
 
@@ -139,6 +140,12 @@ def test_a_trace_of_any_format_gives_the_peak_that_plot_finds(tmp_path, name):
     assert (data["failure"] or {"count": 0})["count"] == drawn.failure_count
 
 
+def test_a_trace_is_read_once_and_so_may_come_from_a_pipe(tmp_path):
+    cut_short = (ROOT / "tests/python/data/format_2.csv").read_text() + "7,12:00"
+    result = command("report", "/dev/stdin", stdin=cut_short, cwd=tmp_path)
+    assert "150.00 MiB live" in output(result) and result.stderr.count("cut short") == 1
+
+
 def findings(live, held=None, outside=0, kinds=(), failure=None, may_map=True):
     live = [size * GiB for size in live]
     held = [held * GiB if held else size for size in live]
@@ -168,6 +175,7 @@ def findings(live, held=None, outside=0, kinds=(), failure=None, may_map=True):
         (findings(range(1, 12)), "rose steadily, from 4.00 GiB to 11.00 GiB"),
         (findings([6], outside=5), "5.00 GiB of the device was in use outside"),
         (findings([3]), "at most 25% of 12.00 GiB"),
+        (findings([20], held=1), "Nothing stands out"),
         (findings([3], failure=Failure(20 * GiB, "", 1)), "20.00 GiB could never fit"),
     ],
 )

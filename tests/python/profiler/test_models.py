@@ -188,6 +188,13 @@ def check_graphs(torch):
     del graph
 
 
+def check_attributes_that_hide_methods(torch):
+    model = build(torch)
+    model.modules = model.children = []
+    model(block(torch, BATCH))
+    assert sizes("module", "now") == {"layers.*.mlp": LAYERS * WEIGHT}
+
+
 def check_modules_are_as_they_were(torch):
     module = torch.nn.Sequential(torch.nn.PReLU())
     module(data := torch.ones(1))
@@ -215,6 +222,7 @@ def test_each_kind_and_module_has_its_size():
         check_recomputation,
         check_training,
         check_graphs,
+        check_attributes_that_hide_methods,
         check_modules_are_as_they_were,
     ):
         check(torch)

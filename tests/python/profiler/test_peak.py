@@ -9,7 +9,7 @@ from helpers import FAKE_DRIVER, MiB, output, program, use_device
 
 import unipool
 from unipool import _core
-from unipool.profiler import timeline
+from unipool.profiler import replay, timeline, trace
 
 isolated = pytest.mark.isolated(**FAKE_DRIVER)
 DATA = Path(__file__).parents[1] / "data"
@@ -18,6 +18,10 @@ DATA = Path(__file__).parents[1] / "data"
 def take(size, owner="c"):
     use_device()
     return _core.allocate(size, _core.owner(owner), 0)
+
+
+def stored(path, device=None):
+    return timeline.of_trace(replay.Source(str(path), device).events())
 
 
 def sums(series):
@@ -51,7 +55,7 @@ def test_the_peak_needs_the_option_and_counts_what_was_live_before_it():
 
 @isolated
 def test_a_long_random_run_keeps_its_peak_and_only_true_points():
-    timeline.start()
+    unipool.install(profile=True)
     chance, live, now = random.Random(0), [], Counter()
     states, peak = {(0, 0)}, Counter()
     # The highest point is brief and early, so that it has to outlast the thinning.
@@ -98,28 +102,26 @@ def test_a_long_random_run_keeps_its_peak_and_only_true_points():
     ],
 )
 def test_a_stored_trace_gives_its_timeline_and_peak(name, at_peak):
-    drawn = timeline.timeline_of(DATA / name, 0)
+    drawn, holders = stored(DATA / name, 0)
     at = drawn.live.index(max(drawn.live))
     assert {name: sizes[at] for name, sizes in drawn.by_framework.items()} == at_peak
     assert sums(drawn.by_framework) == drawn.live
     assert (drawn.device, drawn.by_kind) == ([], {})
     assert drawn.held[at] >= drawn.live[at]
-    for by in ("line", "module", "kind"):
-        found = Counter()
-        for holder in timeline.peak_of(DATA / name, 0, by=by):
-            found[holder.framework] += holder.size
-        assert found == at_peak
+    found = Counter()
+    for holder in holders:
+        found[holder.framework] += holder.size
+    assert found == at_peak
 
 
 def test_a_traces_peak_has_counts_and_callers_on_any_device():
-    trace, caller = DATA / "format_2.csv", ("/home/app/train.py", 31, "<module>")
-    assert timeline.peak_of(trace, depth=2)[1] == unipool.Holder(
+    path, caller = DATA / "format_2.csv", ("/home/app/train.py", 31, "<module>")
+    assert stored(path)[1][1] == unipool.Holder(
         "torch", 'request/=1+1, "a"', "/home/app/model.py", 7, "step", 30 * MiB, 2, (caller,)
     )
-    assert {holder.line for holder in timeline.peak_of(trace, depth=0)} == {None}
-    assert timeline.timeline_of(trace, "host").live[-1] == 8 * MiB
-    rmm = timeline.timeline_of(DATA / "rmm.csv")
-    assert max(rmm.live) == sum(holder.size for holder in timeline.peak_of(DATA / "rmm.csv")) > 0
+    assert stored(path, trace.HOST)[0].live[-1] == 8 * MiB
+    drawn, holders = stored(DATA / "rmm.csv")
+    assert max(drawn.live) == sum(holder.size for holder in holders) > 0
 
 
 def test_a_long_trace_is_thinned_and_keeps_its_peak_and_its_pauses(tmp_path):
@@ -127,8 +129,8 @@ def test_a_long_trace_is_thinned_and_keeps_its_peak_and_its_pauses(tmp_path):
     for lap in range(timeline.MOST_POINTS * 2):
         size, at = 5000 if lap == 1234 else 100, 10 * lap
         rows += [f",allocate,0x1,{size},{at}", f",free,0x1,{size},{at + 1}"]
-    (trace := tmp_path / "long.csv").write_text("\n".join([*rows, ",allocate,0x1,7,9000000\n"]))
-    drawn = timeline.timeline_of(trace)
+    (path := tmp_path / "long.csv").write_text("\n".join([*rows, ",allocate,0x1,7,9000000\n"]))
+    drawn, _ = stored(path)
     assert len(drawn.live) <= timeline.MOST_POINTS
     assert drawn.seconds[drawn.live.index(5000)] == 0.01234
     assert [size for at, size in zip(drawn.seconds, drawn.live, strict=True) if at < 9][-1] == 0

@@ -33,7 +33,7 @@ def _needs_no_value(option: str) -> bool:
 def _is_value(option: str, word: str) -> bool:
     """Whether `word` belongs to the flag before it, rather than to the command."""
     if option == "report":
-        return word.lower().endswith(".html")
+        return word.lower().endswith(".html") or word.lower() in ("on", "off")
     return word.lower() in _SWITCH_WORDS if _options.is_switch(option) else word[:2] != "--"
 
 

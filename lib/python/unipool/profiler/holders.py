@@ -141,17 +141,13 @@ def _copy(holder: _Holder, by: str, modules: dict[int, str]) -> Holder:
     return Holder(framework, tag, file, line, function, size, count, (*lines[1:],), None, kind)
 
 
-def check_grouping(by: str, depth: int) -> None:
+def read(device: int | str | None, at: str, by: str, depth: int) -> Holders:
+    if at not in ("now", "peak"):
+        raise ValueError(f'at is "now" or "peak", not {at!r}')
     if by not in ("line", "module", "kind"):
         raise ValueError(f'by is "line", "module" or "kind", not {by!r}')
     if not isinstance(depth, int) or depth < 0:
         raise ValueError(f"depth is a number of lines from 0, not {depth!r}")
-
-
-def read(device: int | str | None, at: str, by: str, depth: int) -> Holders:
-    if at not in ("now", "peak"):
-        raise ValueError(f'at is "now" or "peak", not {at!r}')
-    check_grouping(by, depth)
     found: list[Holder] = []
     modules: dict[int, str] = {}
     visit = _Visitor(lambda holder, _: found.append(_copy(holder.contents, by, modules)))

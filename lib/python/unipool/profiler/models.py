@@ -174,7 +174,7 @@ def _search_and_survey(_: None) -> None:
             _optimizers[id(found)] = found
         elif "_modules" in vars(found):  # or its constructor has not run
             modules.append(found)
-    children = {id(child) for module in modules for child in module.children()}
+    children = {id(child) for module in modules for child in module._modules.values()}
     _models.update({id(module): module for module in modules if id(module) not in children})
     _survey()
 
@@ -186,7 +186,7 @@ def survey_all() -> None:
 
 def _on_first_call(model: Any) -> None:
     # It hides the class's attribute, so that later calls do not come here.
-    for module in model.modules():
+    for _, module in model.named_modules():  # a model may have its own `modules`
         vars(module).setdefault(_READ_BY_CALLS, None)
     with torch._C.DisableTorchFunction():
         _classify_modules([known for known in _name(model) if known.model_size])

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import itertools
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from ctypes import c_size_t, c_uint64
@@ -12,9 +11,6 @@ from typing import NamedTuple
 
 from .. import _core, _devices
 from . import holders, ledger, models, replay, trace
-from .ledger import start
-
-__all__ = ["Timeline", "peak_of", "start", "timeline", "timeline_of"]
 
 # As in the core's timeline.h.
 MOST_POINTS = 8192
@@ -55,7 +51,7 @@ def _series(names: Iterable[str], rows: Iterable[Iterable[int]]) -> dict[str, li
 
 
 def timeline(device: int | str | None = None) -> Timeline:
-    """From start() until now. reset_peaks() does not change it."""
+    """Since `profile` was set. reset_peaks() does not change it."""
     number = _devices.pool_number(device)
     ledger.check_started("a timeline")
     models.survey_all()
@@ -73,12 +69,6 @@ def timeline(device: int | str | None = None) -> Timeline:
     )
 
 
-def _events(path: str | os.PathLike[str], device: int | str | None) -> Iterator[trace.Event]:
-    if device is not None and device != trace.HOST:
-        device = _core.pool_number(device)
-    return replay.Source(os.fspath(path), trace.HOST if device == _core.HOST else device).events()
-
-
 class _Moment(NamedTuple):
     seconds: float
     live: int
@@ -91,15 +81,16 @@ def _fuller(first: _Moment, second: _Moment) -> _Moment:
     return kept._replace(held=max(first.held, second.held))
 
 
-def _moments(events: Iterable[trace.Event]) -> list[_Moment]:
-    """What was taken without unipool counts as live, as it does in `plot`."""
-    moments: list[_Moment] = []
+def _noting(events: Iterable[trace.Event], moments: list[_Moment]) -> Iterator[trace.Event]:
+    """Passes the events on. What was taken without unipool counts as live, as in `plot`."""
     owners, unrouted = Counter[str](), ""
     by_origin = Counter[trace.Origin]()
     began = None
     live = held = outside = 0
     now = period = closes_at = 0.0
-    for seconds, kind, size, origin, _, _, _, reserved in events:
+    for event in events:
+        yield event
+        seconds, kind, size, origin, _, _, _, reserved = event
         began = seconds if began is None else began
         if period and seconds - began > now + period and live != moments[-1].live:
             moments.append(_Moment(now, live, held, dict(owners)))  # what stays during a pause
@@ -118,18 +109,23 @@ def _moments(events: Iterable[trace.Event]) -> list[_Moment]:
         live += size
         if now >= closes_at:
             if len(moments) >= MOST_POINTS - 4:
-                moments = list(map(_fuller, moments[::2], [*moments[1::2], moments[-1]]))
+                moments[:] = list(map(_fuller, moments[::2], [*moments[1::2], moments[-1]]))
                 period = now / len(moments)
             moments.append(_Moment(now, live, held, dict(owners)))
             closes_at = now + period
         elif live > moments[-1].live or held > moments[-1].held:
             moments[-1] = _fuller(moments[-1], _Moment(now, live, held, dict(owners)))
-    return [*moments, _Moment(now, live, held, dict(owners))]
+    moments.append(_Moment(now, live, held, dict(owners)))
 
 
-def timeline_of(path: str | os.PathLike[str], device: int | str | None = None) -> Timeline:
-    """With no `device`, the trace's first GPU. A trace has neither kinds nor the device's use."""
-    moments = _moments(_events(path, device))
+def of_trace(events: Iterable[trace.Event]) -> tuple[Timeline, holders.Holders]:
+    """Also gives the peak's holders. A trace has no modules, kinds or use of the device."""
+    moments: list[_Moment] = []
+    found = []
+    for (owner, tag, lines), share in replay.shares(_noting(events, moments)).items():
+        file, line, function = lines[0] if lines else (None, None, None)
+        size, count, callers = share.at_peak, share.blocks_at_peak, lines[1:]
+        found.append(holders.Holder(owner, tag or None, file, line, function, size, count, callers))
     names = list(moments[-1].by_framework)
     rows = ([moment.by_framework.get(name, 0) for name in names] for moment in moments)
     return Timeline(
@@ -139,20 +135,4 @@ def timeline_of(path: str | os.PathLike[str], device: int | str | None = None) -
         device=[],
         by_framework=_series(names, rows),
         by_kind={},
-    )
-
-
-def peak_of(
-    path: str | os.PathLike[str],
-    device: int | str | None = None,
-    by: str = "line",
-    depth: int = 1,
-) -> holders.Holders:
-    """A trace has no modules or kinds, so its holders are told apart by line whatever `by` is."""
-    holders.check_grouping(by, depth)
-    found = []
-    for (owner, tag, lines), share in replay.shares(_events(path, device)).items():
-        file, line, function = lines[0] if lines and depth else (None, None, None)
-        size, count, callers = share.at_peak, share.blocks_at_peak, lines[1:depth]
-        found.append(holders.Holder(owner, tag or None, file, line, function, size, count, callers))
-    return holders.merged(found)
+    ), holders.merged(found)

@@ -65,7 +65,8 @@ def _device(findings: Findings) -> Weighed:
         yield outside, f"{said}: look for other processes with nvidia-smi or `unipool top`."
     elif (
         not (findings.failure or findings.ending)
-        and 2 * (held := max(timeline.held)) < findings.capacity
+        and findings.peak <= (held := max(timeline.held))  # or some of it was spilled
+        and 2 * held < findings.capacity
     ):
         share = f"{held / findings.capacity:.0%} of {format_bytes(findings.capacity)}"
         yield 0, f"The pool held at most {share}, so a larger job would fit."

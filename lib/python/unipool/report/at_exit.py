@@ -8,7 +8,7 @@ import sys
 import threading
 
 from .. import _core, _frames, _options
-from ..profiler import holders, timeline
+from ..profiler import holders, ledger, timeline
 from . import page, request
 from .findings import DEPTHS, Failure, Findings
 from .summary import summarize
@@ -90,7 +90,7 @@ def start() -> None:
     global _path
     was_started, _path = bool(_path), request.prepare()
     if not was_started:
-        timeline.start()
+        ledger.start()
         atexit.register(_on_exit)
         os.register_at_fork(after_in_child=_leave_to_parent)
         # A launcher ends the other ranks in this way when one fails, as Slurm ends a late job.

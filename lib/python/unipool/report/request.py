@@ -79,7 +79,7 @@ def with_part(path: str, part: str) -> str:
 
 def is_first_of_a_job_without_pages(path: str) -> bool:
     pages = glob.iglob(glob.escape(os.path.splitext(path)[0]) + "*" + path[-len(".html") :])
-    is_first = os.environ[_JOB].startswith(f"{os.getpid()}.")
+    is_first = _own_first_line().startswith(f"{_OPENING}{os.getpid()}.")
     return is_first and _own_first_line() not in map(_first_line, pages)
 
 
