@@ -7,10 +7,10 @@ extern "C" {
 uint32_t unipool_adapter_add_site(uint32_t caller, const char *file, int line,
                                   const char *function);
 void unipool_adapter_set_mark_provider(uint32_t (*marker)(const char *owner, bool with_site));
-void unipool_adapter_start_ledger(void *provider);
+void unipool_adapter_start_profile(void *provider);
 unipool_status unipool_adapter_sample(int device);
-unipool_status unipool_adapter_visit_ledger(int device, bool at_peak, int depth,
-                                            unipool_holder_visitor *visit, void *argument);
+unipool_status unipool_adapter_visit_profile(int device, bool at_peak, int depth,
+                                             unipool_holder_visitor *visit, void *argument);
 }
 
 namespace {
@@ -36,7 +36,7 @@ Texts holders(int depth = 1, decltype(unipool_visit_holders) *visit = unipool_vi
 
 Texts at_peak() {
   return holders(1, [](int device, int depth, unipool_holder_visitor *visit, void *argument) {
-    return unipool_adapter_visit_ledger(device, true, depth, visit, argument);
+    return unipool_adapter_visit_profile(device, true, depth, visit, argument);
   });
 }
 
@@ -170,7 +170,7 @@ TEST_F(Holders, AreReadWhileOtherThreadsTagAndAllocate) {
 }
 
 TEST_F(Holders, ThePeakKeepsItsTagsAfterItsBlocksHaveDied) {
-  unipool_adapter_start_ledger(nullptr);
+  unipool_adapter_start_profile(nullptr);
   release(alloc_tagged("spike", kMiB));
   for (int request = 0; request < 34000; request++)
     release(alloc_tagged(std::to_string(request), 1));
@@ -178,7 +178,7 @@ TEST_F(Holders, ThePeakKeepsItsTagsAfterItsBlocksHaveDied) {
 }
 
 TEST_F(Holders, ThePeakIsReadAndResetWhileOtherThreadsAllocate) {
-  unipool_adapter_start_ledger(nullptr);
+  unipool_adapter_start_profile(nullptr);
   std::atomic<int> running{2};
   auto work = [&] {
     for (int lap = 0; lap < 3000; lap++) release(alloc(lap % 2 ? 100 : 2 * kMiB));

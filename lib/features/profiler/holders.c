@@ -1,4 +1,4 @@
-/* Groups the live blocks, or the ledger's, by owner, tag and line. */
+/* Groups the live blocks, or the profile's, by owner, tag and line. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,8 +7,8 @@
 #include "lib/core/support/message.h"
 #include "lib/core/support/options.h"
 #include "lib/features/profiler/holders.h"
-#include "lib/features/profiler/ledger.h"
 #include "lib/features/profiler/marks.h"
+#include "lib/features/profiler/profile.h"
 
 /* Enough to show a leak in each of several frameworks beside a model's weights. */
 enum { MOST_MENTIONED = 5 };
@@ -102,7 +102,7 @@ static void merge(groups *found, int depth) {
 static void show(const group *one, int depth, unipool_holder_visitor *visit, void *argument) {
   unipool_site chain[UNIPOOL_DEEPEST_SITE];
   unipool_tag_text tag = unipool_tag_read(unipool_mark_tag(one->mark));
-  unipool_ledger_holder whole = {
+  unipool_profile_holder whole = {
       {unipool_owner_name(one->owner), tag.text, NULL, one->size, one->count},
       one->module,
       one->kind};
@@ -146,7 +146,7 @@ static void mention(const unipool_holder *holder, void *argument) {
 }
 
 static void explain(unipool_pool_state *pool) {
-  unipool_ledger_note_failure();
+  unipool_profile_note_failure();
   int mentioned = 0;
   if (unipool_features.profiler.marking)
     visit_largest(live_in(pool), 1, MOST_MENTIONED, mention, &mentioned);
@@ -169,7 +169,7 @@ static void scan_tags(bool *in_use) {
        number = unipool_next_number(number)) {
     unipool_pool_state *pool = unipool_pool_numbered(number);
     if (pool) unipool_heap_visit(&pool->heap, note_tag, in_use);
-    if (pool) unipool_ledger_visit(number, true, note_entry_tag, in_use);
+    if (pool) unipool_profile_visit(number, true, note_entry_tag, in_use);
   }
 }
 
@@ -195,12 +195,12 @@ unipool_status unipool_visit_holders(int ordinal, int depth, unipool_holder_visi
              : unipool_fail_host_memory();
 }
 
-unipool_status unipool_adapter_visit_ledger(int device, bool at_peak, int depth,
-                                            unipool_holder_visitor *visit, void *argument) {
+unipool_status unipool_adapter_visit_profile(int device, bool at_peak, int depth,
+                                             unipool_holder_visitor *visit, void *argument) {
   unipool_pool_state *pool;
   UNIPOOL_TRY(unipool_start_numbered(&pool, device));
   groups found = {0};
-  if (!unipool_ledger_visit(device, at_peak, collect_entry, &found)) found.incomplete = true;
+  if (!unipool_profile_visit(device, at_peak, collect_entry, &found)) found.incomplete = true;
   return visit_largest(found, depth, SIZE_MAX, visit, argument) ? UNIPOOL_OK
                                                                 : unipool_fail_host_memory();
 }

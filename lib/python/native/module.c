@@ -9,7 +9,7 @@ static PyMethodDef methods[] = {
     {"start_marking", marks_start, METH_NOARGS, "From now on the core asks for sites and tags."},
     {"note_tag", marks_note_tag, METH_NOARGS, "XLA's own threads take up this thread's tag."},
     {"wrap_backward", marks_wrap_backward, METH_O, "Autograd's threads take the caller's mark."},
-    {"start_ledger", modules_start, METH_O, "Takes its caller's first argument."},
+    {"start_profile", modules_start, METH_O, "Takes its caller's first argument."},
     {"watch_torch", modules_watch, METH_VARARGS,
      "Takes set_eval_frame, and what follows backward."},
     {"call_uncompiled", modules_call_uncompiled, METH_VARARGS,

@@ -1,4 +1,4 @@
-/* Tells the ledger which nn.Module and which phase of a training step each of PyTorch's blocks is
+/* Tells the profile which nn.Module and which phase of a training step each of PyTorch's blocks is
  * for. Both are read from the stack, so a module's call runs no code of ours after its first. */
 #include "lib/python/native/parts.h"
 
@@ -150,7 +150,7 @@ PyObject *modules_watch(PyObject *module, PyObject *arguments) {
 PyObject *modules_start(PyObject *module, PyObject *first_argument) {
   (void)module;
   bool readable = stack_find_first_argument(first_argument);
-  unipool_adapter_start_ledger(readable ? find_purpose : NULL);
+  unipool_adapter_start_profile(readable ? find_purpose : NULL);
   return PyBool_FromLong(readable);
 }
 

@@ -6,7 +6,7 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
-#include "lib/features/profiler/ledger.h"
+#include "lib/features/profiler/profile.h"
 #include "lib/python/native/cache.h"
 
 #pragma GCC visibility push(hidden)
@@ -59,7 +59,7 @@ PyObject *labels_new(PyObject *module, PyObject *arguments);
 PyObject *labels_find_context(PyObject *module, PyObject *context);
 uint32_t labels_tag(const PyThreadState *thread);
 
-/* modules.c: gives the ledger each block's nn.Module and phase. */
+/* modules.c: gives the profile each block's nn.Module and phase. */
 PyObject *modules_start(PyObject *module, PyObject *first_argument);
 PyObject *modules_watch(PyObject *module, PyObject *arguments);
 PyObject *modules_call_uncompiled(PyObject *module, PyObject *arguments);

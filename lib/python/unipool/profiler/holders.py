@@ -161,6 +161,6 @@ def read(device: int | str | None, at: str, by: str, depth: int) -> Holders:
     if by == "module":
         modules.update(models.names())
     _core.check(
-        _core.library.unipool_adapter_visit_ledger(number, at == "peak", depth, visit, None)
+        _core.library.unipool_adapter_visit_profile(number, at == "peak", depth, visit, None)
     )
     return merged(found)

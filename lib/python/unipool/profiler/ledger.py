@@ -1,4 +1,4 @@
-"""Starts the core's ledger, which knows the peak, modules and kinds."""
+"""Starts the core's profile, which knows the peak, modules and kinds."""
 
 from .. import _core, _frames, _options
 from . import models, sites
@@ -8,7 +8,7 @@ _started = False
 
 def _start_in_core(marker: object) -> bool:
     """The core finds out from this frame where a function's first argument is kept."""
-    return _frames.start_ledger(marker)
+    return _frames.start_profile(marker)
 
 
 def start() -> None:

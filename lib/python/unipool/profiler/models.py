@@ -1,4 +1,4 @@
-"""Names PyTorch's modules, and tells the ledger which blocks are parameters, gradients and state.
+"""Names PyTorch's modules, and tells the profile which blocks are parameters, gradients and state.
 
 A kind holds for a block's whole life, so it is enough to look once while the block lives.
 """
@@ -36,7 +36,7 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 torch: Any = None  # until the program imports it
 
-# The ledger knows a module by a number. 0 is for none, and modules.c gives 1 itself.
+# The profile knows a module by a number. 0 is for none, and modules.c gives 1 itself.
 _numbers: dict[str, int] = defaultdict(itertools.count(2).__next__, compiled=1)
 
 

@@ -1,4 +1,4 @@
-"""A pool's use over time and at its peak, from this process's ledger or from a stored trace."""
+"""A pool's use over time and at its peak, from this process's profile or from a stored trace."""
 
 import contextlib
 import ctypes

@@ -1,7 +1,7 @@
 /* The `profile` option: an entry for each block that is live, or was at its pool's peak, and each
  * pool's timeline. An allocation or a free costs the same however many blocks there are. */
-#ifndef UNIPOOL_FEATURES_PROFILER_LEDGER_H_
-#define UNIPOOL_FEATURES_PROFILER_LEDGER_H_
+#ifndef UNIPOOL_FEATURES_PROFILER_PROFILE_H_
+#define UNIPOOL_FEATURES_PROFILER_PROFILE_H_
 
 #include "lib/features/profiler/timeline.h"
 
@@ -9,7 +9,7 @@
 typedef unipool_purpose unipool_purpose_provider(const char *owner, bool has_stream);
 
 /* Starts for good. Blocks that are live already get entries, and the peak counts from now. */
-UNIPOOL_API void unipool_adapter_start_ledger(unipool_purpose_provider *provider);
+UNIPOOL_API void unipool_adapter_start_profile(unipool_purpose_provider *provider);
 
 /* Call it on one thread before a backward pass, and after it unless it is inside another. */
 UNIPOOL_API void unipool_adapter_note_backward(bool succeeded);
@@ -23,7 +23,7 @@ UNIPOOL_API void unipool_adapter_classify(void *ptr, size_t size, unipool_kind k
 UNIPOOL_API unipool_status unipool_adapter_sample(int device);
 
 /* Fills up to UNIPOOL_MOST_POINTS, of which the last is the present. Their times count from the
- * start of the ledger, and their columns are whole, not differences. */
+ * start of the profile, and their columns are whole, not differences. */
 UNIPOOL_API unipool_status unipool_adapter_read_timeline(int device, unipool_point *points,
                                                          size_t *count);
 
@@ -37,12 +37,12 @@ typedef struct unipool_entry {
   bool freed;
 } unipool_entry;
 
-/* Gives each entry with a kind. `visit` runs under the ledger's lock, which is the last of all.
+/* Gives each entry with a kind. `visit` runs under the profile's lock, which is the last of all.
  * False if blocks are missing, because the host ran out of memory. */
-bool unipool_ledger_visit(int device, bool at_peak, void (*visit)(const unipool_entry *, void *),
-                          void *argument);
+bool unipool_profile_visit(int device, bool at_peak, void (*visit)(const unipool_entry *, void *),
+                           void *argument);
 
 /* The pass that the request was for may end here, and what it has saved is no temporary. */
-void unipool_ledger_note_failure(void);
+void unipool_profile_note_failure(void);
 
-#endif /* UNIPOOL_FEATURES_PROFILER_LEDGER_H_ */
+#endif /* UNIPOOL_FEATURES_PROFILER_PROFILE_H_ */

@@ -1,4 +1,4 @@
-#include "lib/features/profiler/ledger.h"
+#include "lib/features/profiler/profile.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +11,7 @@
 
 /* The blocks of the peak are the entries born up to its moment. So a new peak copies nothing: it
  * only vacates the entries that were kept for the last one. Entry 0 stands for none. */
-typedef struct ledger {
+typedef struct pool_profile {
   unipool_entry *entries;
   uint32_t count;
   uint32_t capacity;
@@ -23,10 +23,10 @@ typedef struct ledger {
   unipool_point sample; /* the latest */
   uint64_t device_read_at;
   unipool_timeline timeline;
-} ledger;
+} pool_profile;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static ledger *ledgers[UNIPOOL_MAX_DEVICES + 1];
+static pool_profile *profiles[UNIPOOL_MAX_DEVICES + 1];
 static bool incomplete;
 static uint64_t allocations = 1; /* so that no moment or birth is 0 */
 static unipool_passes passes;
@@ -37,42 +37,42 @@ static _Thread_local bool runs_backward;
 
 static const unipool_purpose unknown = {.kind = UNIPOOL_OTHER};
 
-static void lock_ledgers(void) { pthread_mutex_lock(&lock); }
-static void unlock_ledgers(void) { pthread_mutex_unlock(&lock); }
+static void lock_profiles(void) { pthread_mutex_lock(&lock); }
+static void unlock_profiles(void) { pthread_mutex_unlock(&lock); }
 
 /* NULL if the host is out of memory. */
-static ledger *ledger_of(int device) {
-  ledger **found = &ledgers[unipool_next_number(device)];
+static pool_profile *profile_of(int device) {
+  pool_profile **found = &profiles[unipool_next_number(device)];
   if (!*found) *found = calloc(1, sizeof **found);
   if (!*found) incomplete = true;
   return *found;
 }
 
-static void vacate(ledger *book, uint32_t index) {
-  book->entries[index] = (unipool_entry){.next = book->vacant};
-  book->vacant = index;
+static void vacate(pool_profile *profile, uint32_t index) {
+  profile->entries[index] = (unipool_entry){.next = profile->vacant};
+  profile->vacant = index;
 }
 
-static bool has_vacancy(ledger *book) {
-  if (book->vacant) return true;
-  if (book->count + 1 >= book->capacity) {
-    uint32_t capacity = 2 * book->capacity + 1024;
-    unipool_entry *larger = realloc(book->entries, capacity * sizeof *larger);
+static bool has_vacancy(pool_profile *profile) {
+  if (profile->vacant) return true;
+  if (profile->count + 1 >= profile->capacity) {
+    uint32_t capacity = 2 * profile->capacity + 1024;
+    unipool_entry *larger = realloc(profile->entries, capacity * sizeof *larger);
     if (!larger) return false;
-    book->entries = larger;
-    book->capacity = capacity;
+    profile->entries = larger;
+    profile->capacity = capacity;
   }
-  vacate(book, ++book->count);
+  vacate(profile, ++profile->count);
   return true;
 }
 
-static void move_peak(ledger *book) {
-  book->peak = book->live;
-  book->peak_moment = allocations;
-  while (book->freed) {
-    uint32_t index = book->freed;
-    book->freed = book->entries[index].next;
-    vacate(book, index);
+static void move_peak(pool_profile *profile) {
+  profile->peak = profile->live;
+  profile->peak_moment = allocations;
+  while (profile->freed) {
+    uint32_t index = profile->freed;
+    profile->freed = profile->entries[index].next;
+    vacate(profile, index);
   }
 }
 
@@ -80,40 +80,40 @@ static void remove_entry(unipool_block *block) {
   uint32_t index = block->entry;
   if (!index) return;
   block->entry = 0;
-  ledger *book = ledgers[unipool_next_number(block->device)];
-  unipool_entry *entry = &book->entries[index];
+  pool_profile *profile = profiles[unipool_next_number(block->device)];
+  unipool_entry *entry = &profile->entries[index];
   unipool_fate fate = runs_backward ? UNIPOOL_FREED_BY_BACKWARD : UNIPOOL_FREED;
   entry->purpose.kind = (uint8_t)unipool_kind_of(entry->purpose, entry->birth, fate, passes);
-  unipool_timeline_add(&book->timeline, entry->birth, entry->size, entry->owner,
+  unipool_timeline_add(&profile->timeline, entry->birth, entry->size, entry->owner,
                        entry->purpose.kind);
-  book->live -= entry->size;
-  if (entry->birth > book->peak_moment) {
-    vacate(book, index);
+  profile->live -= entry->size;
+  if (entry->birth > profile->peak_moment) {
+    vacate(profile, index);
     return;
   }
   entry->freed = true;
-  entry->next = book->freed;
-  book->freed = index;
+  entry->next = profile->freed;
+  profile->freed = index;
 }
 
 static void add_entry(unipool_block *block, unipool_purpose purpose) {
   /* The start may have given an entry to a block whose free was under way. */
   remove_entry(block);
-  ledger *book = ledger_of(block->device);
-  if (!book || !has_vacancy(book)) {
+  pool_profile *profile = profile_of(block->device);
+  if (!profile || !has_vacancy(profile)) {
     incomplete = true;
     return;
   }
-  unipool_entry *entry = &book->entries[block->entry = book->vacant];
-  book->vacant = entry->next;
+  unipool_entry *entry = &profile->entries[block->entry = profile->vacant];
+  profile->vacant = entry->next;
   *entry = (unipool_entry){.birth = ++allocations,
                            .size = UNIPOOL_PEEK(block->requested),
                            .purpose = purpose,
                            .mark = UNIPOOL_PEEK(block->site),
                            .owner = UNIPOOL_PEEK(block->owner)};
-  book->live += entry->size;
-  if (book->live > book->peak) move_peak(book);
-  unipool_timeline_rise(&book->timeline, allocations, book->live);
+  profile->live += entry->size;
+  if (profile->live > profile->peak) move_peak(profile);
+  unipool_timeline_rise(&profile->timeline, allocations, profile->live);
 }
 
 static void note_allocation(unipool_block *block) {
@@ -125,37 +125,37 @@ static void note_allocation(unipool_block *block) {
   if (purpose.kind == UNIPOOL_UNSETTLED)
     runs_backward =
         purpose.phase == UNIPOOL_IN_BACKWARD || purpose.phase == UNIPOOL_IN_RECOMPUTATION;
-  lock_ledgers();
+  lock_profiles();
   add_entry(block, purpose);
   if (purpose.phase == UNIPOOL_IN_BACKWARD) passes.worked = allocations;
-  unlock_ledgers();
+  unlock_profiles();
 }
 
 static void note_free(unipool_block *block) {
-  lock_ledgers();
+  lock_profiles();
   remove_entry(block);
-  unlock_ledgers();
+  unlock_profiles();
 }
 
 static void reset_peak(const unipool_pool_state *pool) {
-  lock_ledgers();
-  ledger *book = ledger_of(pool->heap.device);
-  if (book) move_peak(book);
-  unlock_ledgers();
+  lock_profiles();
+  pool_profile *profile = profile_of(pool->heap.device);
+  if (profile) move_peak(profile);
+  unlock_profiles();
 }
 
 static void adopt(const unipool_block *block, void *unused) {
   (void)unused;
-  lock_ledgers();
+  lock_profiles();
   if (unipool_block_is_live(block) && !block->entry) add_entry((unipool_block *)block, unknown);
-  unlock_ledgers();
+  unlock_profiles();
 }
 
-void unipool_adapter_start_ledger(unipool_purpose_provider *provider) {
+void unipool_adapter_start_profile(unipool_purpose_provider *provider) {
   purpose_provider = provider;
   uint64_t never = 0;
   if (unipool_forked || !atomic_compare_exchange_strong(&started_at, &never, unipool_now())) return;
-  pthread_atfork(lock_ledgers, unlock_ledgers, unlock_ledgers);
+  pthread_atfork(lock_profiles, unlock_profiles, unlock_profiles);
   unipool_features.profiler.recording = true;
   unipool_features.profiler.marking = true;
   for (int number = UNIPOOL_HOST; number < UNIPOOL_MAX_DEVICES;
@@ -167,57 +167,57 @@ void unipool_adapter_start_ledger(unipool_purpose_provider *provider) {
 
 void unipool_adapter_note_backward(bool succeeded) {
   runs_backward = false;
-  lock_ledgers();
+  lock_profiles();
   passes.worked = allocations;
   if (succeeded) passes.ended = allocations;
-  unlock_ledgers();
+  unlock_profiles();
 }
 
-void unipool_ledger_note_failure(void) {
+void unipool_profile_note_failure(void) {
   if (!unipool_ledger_is_on()) return;
-  lock_ledgers();
+  lock_profiles();
   passes.worked = allocations;
-  unlock_ledgers();
+  unlock_profiles();
 }
 
 void unipool_adapter_classify(void *ptr, size_t size, unipool_kind kind, uint32_t module) {
   unipool_block *block = unipool_forked || !ptr ? NULL : unipool_table_claim(ptr);
   if (!block) return;
-  lock_ledgers();
+  lock_profiles();
   if (block->entry) {
-    unipool_entry *entry = &ledgers[unipool_next_number(block->device)]->entries[block->entry];
+    unipool_entry *entry = &profiles[unipool_next_number(block->device)]->entries[block->entry];
     entry->purpose.kind = (uint8_t)kind;
     entry->purpose.module = entry->size > size ? 0 : module;
   }
-  unlock_ledgers();
+  unlock_profiles();
   unipool_block_publish(block);
 }
 
-static void visit_entries(const ledger *book, bool at_peak,
+static void visit_entries(const pool_profile *profile, bool at_peak,
                           void (*visit)(const unipool_entry *, void *), void *argument) {
-  for (uint32_t index = 1; book && index <= book->count; index++) {
-    unipool_entry entry = book->entries[index];
-    if (!entry.birth || (at_peak ? entry.birth > book->peak_moment : entry.freed)) continue;
+  for (uint32_t index = 1; profile && index <= profile->count; index++) {
+    unipool_entry entry = profile->entries[index];
+    if (!entry.birth || (at_peak ? entry.birth > profile->peak_moment : entry.freed)) continue;
     entry.purpose.kind = (uint8_t)unipool_kind_of(entry.purpose, entry.birth, UNIPOOL_KEPT, passes);
     visit(&entry, argument);
   }
 }
 
-bool unipool_ledger_visit(int device, bool at_peak, void (*visit)(const unipool_entry *, void *),
-                          void *argument) {
+bool unipool_profile_visit(int device, bool at_peak, void (*visit)(const unipool_entry *, void *),
+                           void *argument) {
   if (!unipool_ledger_is_on()) return true;
-  lock_ledgers();
-  visit_entries(ledgers[unipool_next_number(device)], at_peak, visit, argument);
+  lock_profiles();
+  visit_entries(profiles[unipool_next_number(device)], at_peak, visit, argument);
   bool complete = !incomplete;
-  unlock_ledgers();
+  unlock_profiles();
   return complete;
 }
 
-static const unipool_point *present(ledger *book) {
-  book->sample.moment = allocations;
-  book->sample.nanoseconds = unipool_now();
-  book->sample.live = book->live;
-  return &book->sample;
+static const unipool_point *present(pool_profile *profile) {
+  profile->sample.moment = allocations;
+  profile->sample.nanoseconds = unipool_now();
+  profile->sample.live = profile->live;
+  return &profile->sample;
 }
 
 /* The device's own figure is slow to get, and mostly moves with the pool's. */
@@ -225,21 +225,22 @@ static void sample(unipool_pool_state *pool) {
   const unipool_memory *memory = &pool->memory;
   uint64_t held = unipool_memory_totals(memory).reserved;
   uint64_t now = unipool_now();
-  lock_ledgers();
-  ledger *book = ledger_of(pool->heap.device);
-  bool reads_device = book && !memory->on_the_host &&
-                      (held != book->sample.held || now > book->device_read_at + UNIPOOL_TICK);
-  unlock_ledgers();
-  if (!book) return;
+  lock_profiles();
+  pool_profile *profile = profile_of(pool->heap.device);
+  bool reads_device =
+      profile && !memory->on_the_host &&
+      (held != profile->sample.held || now > profile->device_read_at + UNIPOOL_TICK);
+  unlock_profiles();
+  if (!profile) return;
   uint64_t device = reads_device ? unipool_excess(memory->total, unipool_memory_room(memory)) : 0;
-  lock_ledgers();
-  book->sample.held = held;
+  lock_profiles();
+  profile->sample.held = held;
   if (reads_device) {
-    book->sample.device = device;
-    book->device_read_at = now;
+    profile->sample.device = device;
+    profile->device_read_at = now;
   }
-  unipool_timeline_sample(&book->timeline, present(book));
-  unlock_ledgers();
+  unipool_timeline_sample(&profile->timeline, present(profile));
+  unlock_profiles();
 }
 
 unipool_status unipool_adapter_sample(int device) {
@@ -257,16 +258,16 @@ static void add_to_timeline(const unipool_entry *entry, void *timeline) {
 
 /* The live blocks are in no point yet, so they are added to a copy. */
 static bool copy_timeline(int device, unipool_timeline *copy) {
-  lock_ledgers();
-  ledger *book = ledger_of(device);
-  bool complete = book && !incomplete;
+  lock_profiles();
+  pool_profile *profile = profile_of(device);
+  bool complete = profile && !incomplete;
   if (complete) {
-    *copy = book->timeline;
-    unipool_timeline_close(copy, present(book));
-    visit_entries(book, false, add_to_timeline, copy);
-    unipool_timeline_close(copy, present(book));
+    *copy = profile->timeline;
+    unipool_timeline_close(copy, present(profile));
+    visit_entries(profile, false, add_to_timeline, copy);
+    unipool_timeline_close(copy, present(profile));
   }
-  unlock_ledgers();
+  unlock_profiles();
   return complete;
 }
 
