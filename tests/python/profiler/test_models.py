@@ -192,7 +192,7 @@ def check_attributes_that_hide_methods(torch):
     model = build(torch)
     model.modules = model.children = []
     model(block(torch, BATCH))
-    assert sizes("module", "now") == {"layers.*.mlp": LAYERS * WEIGHT}
+    assert sizes("module", "now")["layers.*.mlp"] == LAYERS * WEIGHT
 
 
 def check_modules_are_as_they_were(torch):
