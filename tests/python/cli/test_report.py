@@ -103,7 +103,7 @@ def test_each_rank_process_and_device_gets_a_page_and_a_launcher_gets_none(tmp_p
 def test_a_job_that_uses_no_gpu_is_told_so(tmp_path):
     source = "import os; os.environ.clear()"
     result = command("run", "--report", "on", "-c", source, cwd=tmp_path, **FAKE_DRIVER)
-    assert "nothing was allocated on a GPU" in result.stderr and not pages(tmp_path)
+    assert "this process allocated nothing" in result.stderr and not pages(tmp_path)
 
 
 def test_install_takes_the_option_and_the_report_tells_of_a_reset_peak(tmp_path):

@@ -52,7 +52,10 @@ def _write_pages(path: str, ending: str) -> None:
     found = {device: _find(device, ending) for device in started}
     used = {device: each for device, each in found.items() if each.peak or each.failure}
     if not used and request.is_first_of_a_job_without_pages(path):
-        sys.stderr.write("unipool: there is no report, since nothing was allocated on a GPU\n")
+        sys.stderr.write(
+            "unipool: there is no report: this process allocated nothing on a GPU through unipool, "
+            "and no child wrote one (a forked child cannot)\n"
+        )
     if rank := request.rank():
         path = request.with_part(path, f"rank{rank}")
     for device, findings in used.items():
