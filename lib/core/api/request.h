@@ -32,7 +32,7 @@ static inline void unipool_request_count(unipool_pool_state *pool, unipool_strea
 /* Under the lock of the block's stream cache. */
 static inline void unipool_request_uncount(unipool_block *block) {
   unipool_count_remove(block);
-  if (unipool_ledger_is_on()) unipool_features.profiler.note_free(block);
+  if (unipool_profile_is_on()) unipool_features.profiler.note_free(block);
 }
 
 /* Counts a block that has come off a free list, and adds it to the table. */

@@ -53,7 +53,7 @@ unipool_status unipool_reset_peaks(int ordinal) {
   unipool_scope scope;
   UNIPOOL_TRY(unipool_start_and_enter(&pool, ordinal, &scope));
   unipool_counters_reset_peaks(&pool->counters);
-  if (unipool_ledger_is_on()) unipool_features.profiler.reset_peak(pool);
+  if (unipool_profile_is_on()) unipool_features.profiler.reset_peak(pool);
   unipool_status status = unipool_memory_reset_peaks(&pool->memory);
   unipool_scope_leave(&scope);
   return status;

@@ -57,7 +57,7 @@ typedef struct unipool_block {
   bool used_by_graph; /* it was allocated or used in a capture */
   uint8_t state;
   _Atomic uint32_t site; /* where it was allocated, and under which tag; 0 if unknown */
-  uint32_t entry;        /* in the profiler's ledger, whose lock guards it; 0 for none */
+  uint32_t entry;        /* in the pool's profile, whose lock guards it; 0 for none */
 
   /* Guarded by the heap's lock. */
   unipool_segment *segment;

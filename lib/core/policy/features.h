@@ -68,7 +68,7 @@ static inline bool unipool_trace_is_on(void) {
   return UNIPOOL_PEEK(unipool_features.profiler.tracing);
 }
 
-static inline bool unipool_ledger_is_on(void) {
+static inline bool unipool_profile_is_on(void) {
   return __builtin_expect(UNIPOOL_PEEK(unipool_features.profiler.recording), 0);
 }
 

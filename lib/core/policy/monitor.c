@@ -97,7 +97,7 @@ static void release_idle_memory(unipool_pool_state *pool) {
   if (has_pages_over_threshold(pool)) trim(pool, pool->settings.threshold);
 }
 
-static bool is_sampling(void) { return unipool_trace_is_on() || unipool_ledger_is_on(); }
+static bool is_sampling(void) { return unipool_trace_is_on() || unipool_profile_is_on(); }
 
 /* It calls the driver only if there is something to do. */
 static void tick(unipool_pool_state *pool, watch *state, bool only_samples) {
@@ -110,7 +110,7 @@ static void tick(unipool_pool_state *pool, watch *state, bool only_samples) {
   if (releases) release_idle_memory(pool);
   if (trims && !only_samples) trim_unneeded(pool, &state->idle);
   if (unipool_trace_is_on()) unipool_features.profiler.sample(pool);
-  if (unipool_ledger_is_on()) unipool_features.profiler.tick(pool);
+  if (unipool_profile_is_on()) unipool_features.profiler.tick(pool);
   unipool_scope_leave(&scope);
 }
 

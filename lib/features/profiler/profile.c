@@ -174,7 +174,7 @@ void unipool_adapter_note_backward(bool succeeded) {
 }
 
 void unipool_profile_note_failure(void) {
-  if (!unipool_ledger_is_on()) return;
+  if (!unipool_profile_is_on()) return;
   lock_profiles();
   passes.worked = allocations;
   unlock_profiles();
@@ -205,7 +205,7 @@ static void visit_entries(const pool_profile *profile, bool at_peak,
 
 bool unipool_profile_visit(int device, bool at_peak, void (*visit)(const unipool_entry *, void *),
                            void *argument) {
-  if (!unipool_ledger_is_on()) return true;
+  if (!unipool_profile_is_on()) return true;
   lock_profiles();
   visit_entries(profiles[unipool_next_number(device)], at_peak, visit, argument);
   bool complete = !incomplete;

@@ -67,9 +67,9 @@ def install(**options: str | float | bool | os.PathLike[str] | list[str] | None)
 
         sites.start()
     if _options.is_on("profile"):
-        from .profiler import ledger
+        from .profiler import profile
 
-        ledger.start()
+        profile.start()
 
 
 def stats(device: int | str | None = None) -> Stats:

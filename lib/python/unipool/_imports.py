@@ -26,7 +26,7 @@ MODULES = {
     "rmm": "rmm",
 }
 
-_callbacks: dict[str, Callable[[], None]] = {}
+_callbacks: dict[str, list[Callable[[], None]]] = {}
 
 
 class _Loader:
@@ -40,7 +40,7 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
-        if callback := _callbacks.pop(self._spec.name, None):
+        for callback in _callbacks.pop(self._spec.name, ()):
             callback()
 
 
@@ -66,6 +66,6 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
     if sys.modules.get(name):
         callback()
         return
-    _callbacks[name] = callback
+    _callbacks.setdefault(name, []).append(callback)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

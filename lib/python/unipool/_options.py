@@ -56,7 +56,7 @@ def _set(name: str, value: object) -> None:
 
 def apply(options: Mapping[str, object]) -> None:
     """Sets all of `options` or none, and checks the variables too."""
-    before = {}
+    before: dict[str, str] = {}
 
     def change(name: str, value: object) -> None:
         if value is not None:
@@ -65,7 +65,7 @@ def apply(options: Mapping[str, object]) -> None:
             except ValueError:
                 previous = ""
             _set(name, value)
-            before[name] = previous
+            before.setdefault(name, previous)
 
     try:
         for name, value in options.items():
@@ -83,6 +83,10 @@ def apply(options: Mapping[str, object]) -> None:
             raise ValueError("UNIPOOL_CPU_TENSORS=managed (option cpu_tensors) needs pool=managed")
         if get("cpu_tensors") == "pinned" and not is_on("pinned"):
             raise ValueError("UNIPOOL_CPU_TENSORS=pinned (option cpu_tensors) needs pinned=on")
+        if report := get("report"):
+            from .report import request
+
+            change("report", request.prepare(report))
         routing.load_named(get("route"))
         # Last, because opening the trace replaces an older one.
         change("trace", options.get("trace"))

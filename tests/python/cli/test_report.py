@@ -113,6 +113,19 @@ def test_install_takes_the_option_and_the_report_tells_of_a_reset_peak(tmp_path)
     assert max(data_of(tmp_path / "memory.html")["live"]) == 800 * MiB
 
 
+def test_a_bad_page_changes_no_option_and_a_later_install_does_not_move_the_page(tmp_path):
+    source = """if True:
+        import contextlib, os, unipool
+        unipool.install(report="a.html")
+        with contextlib.suppress(ValueError):
+            unipool.install(report="a.txt", limit="1MiB")
+        os.mkdir("inner"), os.chdir("inner")
+        unipool.install()
+    """
+    output(program(source.rstrip() + JOB, cwd=tmp_path, **FAKE_DRIVER))
+    assert pages(tmp_path) == ["a.html"]
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [

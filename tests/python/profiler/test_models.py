@@ -12,7 +12,7 @@ import pytest
 from helpers import MiB, torch_on_fake_driver
 
 import unipool
-from unipool.profiler import timeline
+from unipool.profiler import models, timeline
 
 pytestmark = [
     pytest.mark.skipif(
@@ -195,6 +195,19 @@ def check_attributes_that_hide_methods(torch):
     assert sizes("module", "now")["layers.*.mlp"] == LAYERS * WEIGHT
 
 
+def check_our_code_is_not_compiled(torch):
+    class Broken(torch.nn.Module):
+        def forward(self, data):
+            for _ in range(2):  # so its callers run uncompiled, and compile what they call
+                torch._dynamo.graph_break()
+            return data + 1
+
+    model = torch.nn.Sequential(Broken())
+    torch.compile(lambda data: model(data), backend="eager")(torch.ones(1))
+    compiled = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
+    assert not compiled(models._FirstCall.__get__.__code__)
+
+
 def check_modules_are_as_they_were(torch):
     module = torch.nn.Sequential(torch.nn.PReLU())
     module(data := torch.ones(1))
@@ -222,6 +235,7 @@ def test_each_kind_and_module_has_its_size():
         check_recomputation,
         check_training,
         check_graphs,
+        check_our_code_is_not_compiled,
         check_attributes_that_hide_methods,
         check_modules_are_as_they_were,
     ):

@@ -92,15 +92,13 @@ def _find(word: str) -> str | None:
 def _export(values: dict[str, str]) -> None:
     """Children inherit only variables. The core reads them once, so they are set first."""
     os.environ.update({f"UNIPOOL_{option.upper()}": value for option, value in values.items()})
-    if _options.get("report"):
-        from ..report import request
-
-        os.environ["UNIPOOL_REPORT"] = request.prepare()
     for option in ("trace", "build_dir"):
         # Absolute, so that a child in another folder writes to the same place.
         if path := _options.get(option):
             os.environ[f"UNIPOOL_{option.upper()}"] = os.path.abspath(os.path.expanduser(path))
     _options.apply({"trace": os.environ.get("UNIPOOL_TRACE")})
+    if report := _options.get("report"):
+        os.environ["UNIPOOL_REPORT"] = report
     startup = os.path.join(_core.PACKAGE, "cli", "startup")
     os.environ["PYTHONPATH"] = os.pathsep.join(
         filter(None, [startup, os.environ.get("PYTHONPATH")])

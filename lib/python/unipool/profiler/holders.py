@@ -9,7 +9,7 @@ from ctypes import POINTER, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from .. import _core, _devices, _format, _options
-from . import ledger, models
+from . import models, profile
 
 MOST_SHOWN = 20
 
@@ -155,7 +155,7 @@ def read(device: int | str | None, at: str, by: str, depth: int) -> Holders:
     if (at, by) == ("now", "line"):
         _core.check(_core.library.unipool_visit_holders(number, depth, visit, None))
         return Holders(found)
-    ledger.check_started("the peak" if at == "peak" else f"a block's {by}")
+    profile.check_started("the peak" if at == "peak" else f"a block's {by}")
     if by != "line":
         models.survey_all()
     if by == "module":

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import _core, _devices
-from . import holders, ledger, models, replay, trace
+from . import holders, models, profile, replay, trace
 
 # As in the core's timeline.h.
 MOST_POINTS = 8192
@@ -53,7 +53,7 @@ def _series(names: Iterable[str], rows: Iterable[Iterable[int]]) -> dict[str, li
 def timeline(device: int | str | None = None) -> Timeline:
     """Since `profile` was set. reset_peaks() does not change it."""
     number = _devices.pool_number(device)
-    ledger.check_started("a timeline")
+    profile.check_started("a timeline")
     models.survey_all()
     room, count = (_Point * MOST_POINTS)(), c_size_t()
     _core.check(_core.library.unipool_adapter_read_timeline(number, room, ctypes.byref(count)))

@@ -8,7 +8,7 @@ import sys
 import threading
 
 from .. import _core, _frames, _options
-from ..profiler import holders, ledger, timeline
+from ..profiler import holders, profile, timeline
 from . import page, request
 from .findings import DEPTHS, Failure, Findings
 from .summary import summarize
@@ -91,9 +91,9 @@ def _leave_to_parent() -> None:
 
 def start() -> None:
     global _path
-    was_started, _path = bool(_path), request.prepare()
+    was_started, _path = bool(_path), _options.get("report")
     if not was_started:
-        ledger.start()
+        profile.start()
         atexit.register(_on_exit)
         os.register_at_fork(after_in_child=_leave_to_parent)
         # A launcher ends the other ranks in this way when one fails, as Slurm ends a late job.

@@ -6,7 +6,7 @@ import importlib.util
 import os
 import time
 
-from .. import _core, _options
+from .. import _core
 
 DEFAULT = "memory.html"
 
@@ -54,9 +54,8 @@ def check(path: str) -> None:
     plotly_script()
 
 
-def prepare() -> str:
+def prepare(path: str) -> str:
     """Checks the option, and gives its absolute path, since the job may change its folder."""
-    path = _options.get("report")
     if path.lower() in ("on", "1", "yes", "true"):
         path = DEFAULT
     path = os.path.abspath(os.path.expanduser(path))
