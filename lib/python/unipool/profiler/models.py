@@ -1,4 +1,4 @@
-"""Names PyTorch's modules, and tells the ledger which blocks are parameters, gradients and state.
+"""Names PyTorch's modules, and tells the profile which blocks are parameters, gradients and state.
 
 A kind holds for a block's whole life, so it is enough to look once while the block lives.
 """
@@ -36,7 +36,7 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 torch: Any = None  # until the program imports it
 
-# The ledger knows a module by a number. 0 is for none, and modules.c gives 1 itself.
+# The profile knows a module by a number. 0 is for none, and modules.c gives 1 itself.
 _numbers: dict[str, int] = defaultdict(itertools.count(2).__next__, compiled=1)
 
 
@@ -174,7 +174,7 @@ def _search_and_survey(_: None) -> None:
             _optimizers[id(found)] = found
         elif "_modules" in vars(found):  # or its constructor has not run
             modules.append(found)
-    children = {id(child) for module in modules for child in module.children()}
+    children = {id(child) for module in modules for child in module._modules.values()}
     _models.update({id(module): module for module in modules if id(module) not in children})
     _survey()
 
@@ -186,7 +186,7 @@ def survey_all() -> None:
 
 def _on_first_call(model: Any) -> None:
     # It hides the class's attribute, so that later calls do not come here.
-    for module in model.modules():
+    for _, module in model.named_modules():  # a model may have its own `modules`
         vars(module).setdefault(_READ_BY_CALLS, None)
     with torch._C.DisableTorchFunction():
         _classify_modules([known for known in _name(model) if known.model_size])

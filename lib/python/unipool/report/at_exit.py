@@ -8,7 +8,7 @@ import sys
 import threading
 
 from .. import _core, _frames, _options
-from ..profiler import holders, timeline
+from ..profiler import holders, profile, timeline
 from . import page, request
 from .findings import DEPTHS, Failure, Findings
 from .summary import summarize
@@ -52,7 +52,10 @@ def _write_pages(path: str, ending: str) -> None:
     found = {device: _find(device, ending) for device in started}
     used = {device: each for device, each in found.items() if each.peak or each.failure}
     if not used and request.is_first_of_a_job_without_pages(path):
-        sys.stderr.write("unipool: there is no report, since nothing was allocated on a GPU\n")
+        sys.stderr.write(
+            "unipool: there is no report: this process allocated nothing on a GPU through unipool, "
+            "and no child wrote one (a forked child cannot)\n"
+        )
     if rank := request.rank():
         path = request.with_part(path, f"rank{rank}")
     for device, findings in used.items():
@@ -88,9 +91,9 @@ def _leave_to_parent() -> None:
 
 def start() -> None:
     global _path
-    was_started, _path = bool(_path), request.prepare()
+    was_started, _path = bool(_path), _options.get("report")
     if not was_started:
-        timeline.start()
+        profile.start()
         atexit.register(_on_exit)
         os.register_at_fork(after_in_child=_leave_to_parent)
         # A launcher ends the other ranks in this way when one fails, as Slurm ends a late job.

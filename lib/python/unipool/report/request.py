@@ -6,7 +6,7 @@ import importlib.util
 import os
 import time
 
-from .. import _core, _options
+from .. import _core
 
 DEFAULT = "memory.html"
 
@@ -54,9 +54,8 @@ def check(path: str) -> None:
     plotly_script()
 
 
-def prepare() -> str:
+def prepare(path: str) -> str:
     """Checks the option, and gives its absolute path, since the job may change its folder."""
-    path = _options.get("report")
     if path.lower() in ("on", "1", "yes", "true"):
         path = DEFAULT
     path = os.path.abspath(os.path.expanduser(path))
@@ -79,7 +78,7 @@ def with_part(path: str, part: str) -> str:
 
 def is_first_of_a_job_without_pages(path: str) -> bool:
     pages = glob.iglob(glob.escape(os.path.splitext(path)[0]) + "*" + path[-len(".html") :])
-    is_first = os.environ[_JOB].startswith(f"{os.getpid()}.")
+    is_first = _own_first_line().startswith(f"{_OPENING}{os.getpid()}.")
     return is_first and _own_first_line() not in map(_first_line, pages)
 
 
