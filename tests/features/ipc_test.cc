@@ -102,6 +102,15 @@ TEST_F(Exports, AreJoinedByThePoolWhenNothingElseHasRoom) {
   expect_nothing_held();
 }
 
+TEST_F(Exports, AreJoinedByThePoolWhenTheLimitLeavesNoOtherRoom) {
+  MUST(wrap_set_option("limit", "512MiB"));
+  std::vector<void *> model(6);
+  for (void *&ptr : model) ptr = alloc(64 * kMiB, a);
+  for (void *ptr : model) release(sent(ptr), a);
+  EXPECT_EQ(wrap_alloc(256 * kMiB, 0, a).status, UNIPOOL_OK) << unipool_last_error();
+  EXPECT_LE(stats().reserved, 512 * kMiB);
+}
+
 TEST_F(Exports, NameOnlyThePagesOfTheBlock) {
   MUST(wrap_set_option("pool", "mapped"));
   alloc(12 * kMiB, a);
@@ -119,6 +128,7 @@ TEST_F(Exports, DoNotPileUpWithoutACache) {
     release(ptr, a);
   }
   expect_nothing_held();
+  EXPECT_STREQ(stats().source, "pool") << "only the pool can reuse what was sent";
 }
 
 }  // namespace

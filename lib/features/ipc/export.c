@@ -71,7 +71,8 @@ static unipool_status export_segment(unipool_pool_state *pool, unipool_segment *
   UNIPOOL_TRY(unipool_pool_enter(pool, &scope));
   CUresult result = export_pool(&pool->memory, descriptor);
   if (!result) result = unipool_cuda.pointer_export(&data, segment->address);
-  if (!result) change_to_pages(pool);
+  /* Without a cache the segment goes back to the driver's pool, where pages could not have it. */
+  if (!result && segment->kind != UNIPOOL_SINGLE) change_to_pages(pool);
   unipool_scope_leave(&scope);
   UNIPOOL_TRY(unipool_driver_status(result, "exporting memory"));
   unipool_heap_note_export(&pool->heap, segment);
@@ -81,7 +82,7 @@ static unipool_status export_segment(unipool_pool_state *pool, unipool_segment *
 }
 
 /* It only names the block's pages. A receiver asks for their descriptors when it maps them. */
-static unipool_status export_pages(const unipool_pool_state *pool, unipool_segment *segment,
+static unipool_status export_pages(const unipool_pool_state *pool, const unipool_segment *segment,
                                    unipool_block_info block, unipool_export *exported) {
   if (!pool->memory.pages.properties.requestedHandleTypes) {
     return unipool_fail(UNIPOOL_UNSUPPORTED,
@@ -94,7 +95,6 @@ static unipool_status export_pages(const unipool_pool_state *pool, unipool_segme
   exported->slot = offset / UNIPOOL_PAGE;
   exported->pages = (offset + block.size - 1) / UNIPOOL_PAGE + 1 - exported->slot;
   exported->segment = view->address + exported->slot * UNIPOOL_PAGE;
-  segment->sent = true;
   return UNIPOOL_OK;
 }
 

@@ -70,7 +70,11 @@ def keep(name, tensor):
 
 
 def drop(name):
+    """Other processes on the GPU can delay a marker, and then a thread finishes the drop."""
     del kept[name]
+    for thread in threading.enumerate():
+        if thread.name == "unipool" and not thread.daemon:
+            thread.join()
 
 
 def read(name):
