@@ -145,6 +145,8 @@ static void draw_on_exported(unipool_pool_state *pool, const unipool_lookup *loo
   unipool_memory *memory = &pool->memory;
   if (unipool_memory_is_mapped(memory)) {
     uint64_t room = unipool_memory_room(memory);
+    uint64_t limit = pool->settings.limit;
+    if (limit) room = unipool_min(room, unipool_excess(limit, unipool_memory_totals(memory).used));
     uint64_t exported = UNIPOOL_PEEK(pool->heap.released.whole_segments);
     if (!exported || lookup->size > room + exported ||
         unipool_mapped_growth(&memory->pages, lookup->size, UNIPOOL_ANY_STREAM) <= room)

@@ -29,8 +29,7 @@ typedef struct unipool_segment {
   atomic_bool in_a_capture;
   /* The driver never trims memory that was exported, so we keep it for reuse. */
   atomic_bool exported;
-  atomic_bool sent; /* of mapped pages: another process has been told where it lies */
-  void *handle;     /* its source's own */
+  void *handle; /* its source's own */
 } unipool_segment;
 
 struct unipool_memory;
