@@ -6,6 +6,7 @@
 
 #include "lib/core/api/start.h"
 #include "lib/core/cuda/marker.h"
+#include "lib/core/support/clock.h"
 #include "lib/core/support/message.h"
 #include "lib/features/ipc/channel.h"
 
@@ -238,7 +239,13 @@ unipool_status unipool_adapter_close_segment(unipool_import *import,
   return unipool_driver_status(result, "closing another process's memory");
 }
 
+/* Another process's work can delay a marker for longer than one poll. */
 bool unipool_adapter_is_idle(int ordinal) {
   uint64_t stamp = unipool_stamp();
-  return !unipool_device_check(ordinal) && unipool_marker_poll(unipool_device_bit(ordinal)) > stamp;
+  uint64_t deadline = unipool_now() + UNIPOOL_BETWEEN_POLLS;
+  if (unipool_device_check(ordinal)) return false;
+  while (unipool_marker_poll(unipool_device_bit(ordinal)) <= stamp) {
+    if (unipool_now() > deadline) return false;
+  }
+  return true;
 }

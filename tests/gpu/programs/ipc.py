@@ -70,11 +70,8 @@ def keep(name, tensor):
 
 
 def drop(name):
-    """Other processes on the GPU can delay a marker, and then a thread finishes the drop."""
     del kept[name]
-    for thread in threading.enumerate():
-        if thread.name == "unipool" and not thread.daemon:
-            thread.join()
+    torch.cuda.synchronize()
 
 
 def read(name):
@@ -175,6 +172,7 @@ def drop_under_a_blocked_reader(name):
 
 def unblock_the_reader():
     kept["timer"].cancel()
+    time.sleep(0.2)  # by now a thread that waits for the reader looks only seldom
     kept["unblock"]()
     torch.cuda.synchronize()
     return read("seen")
@@ -287,9 +285,7 @@ def a_drop_waits_for_no_other_stream_and_its_block_does(receiver):
     seen = receiver(unblock_the_reader)
     assert is_blocked and seen == [20, 21, 22, 23]
     assert not freed_early or MODE in ("native", "plain")
-    deadline = time.monotonic() + 10
-    while not is_freed():
-        assert time.monotonic() < deadline, "the sender was never told of the drop"
+    assert is_freed(), "the receiver has synchronized, and the sender was not told of the drop"
     receiver(drop, "neighbour")
 
 

@@ -147,8 +147,8 @@ def test_a_trace_of_any_format_gives_the_peak_that_plot_finds(tmp_path, name):
     from unipool.profiler import plot
 
     trace = ROOT / "tests/python/data" / name
-    assert "page       memory.html" in output(command("report", trace, cwd=tmp_path))
-    data, drawn = data_of(tmp_path / "memory.html"), plot.read(str(trace), None)
+    assert "page       trace.html" in output(command("report", trace, cwd=tmp_path))
+    data, drawn = data_of(tmp_path / "trace.html"), plot.read(str(trace), None)
     assert max(data["live"]) == data["peak"]["line"]["flame"]["sizes"][0] == drawn.peak().total
     assert (data["failure"] or {"count": 0})["count"] == drawn.failure_count
 

@@ -84,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     export = command("export", "write a trace as a pprof profile, for flame graphs")
     report = command("report", "explain a trace's memory, in a summary and an HTML page")
-    readers = {plot: "memory.png", export: "memory.pb.gz", report: "memory.html"}
+    readers = {plot: "memory.png", export: "memory.pb.gz", report: "trace.html"}
     for reader, output in readers.items():
         reader.add_argument("trace")
         reader.add_argument("-o", "--output", default=output, help="default: %(default)s")

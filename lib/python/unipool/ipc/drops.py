@@ -27,12 +27,18 @@ class _Drops:
         self._draining = threading.Lock()
 
     def add(self, device: int, finish: Callable[[], None]) -> None:
-        if self._is_idle(device):
+        if not self._draining.locked() and self._is_idle(device):
             return finish()
         self._waiting.append((device, finish))
         if not self._draining.acquire(blocking=False):
             return
         if self._is_finalizing() or not self._start_thread():
+            self._drain()
+
+    def catch_up(self, *_: object) -> None:
+        """After a synchronization, the program expects the sender to know of its earlier drops."""
+        # The collector may have brought the draining thread itself here.
+        if self._draining.acquire(timeout=1):
             self._drain()
 
     def _start_thread(self) -> bool:
@@ -59,4 +65,5 @@ class _Drops:
                 return
 
 
-after_queued_work = _Drops().add
+_drops = _Drops()
+after_queued_work, catch_up = _drops.add, _drops.catch_up

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from . import receiver
+from .. import _patch
+from . import drops, receiver
 from .protocol import Handle
 
 _received: set[int] = set()
@@ -34,6 +35,11 @@ def _storage_of(mapping: receiver.Mapping, size: int) -> Any:
     return torch._C._from_dlpack(capsule).untyped_storage()
 
 
+@functools.cache
+def _watch_synchronizations() -> None:
+    _patch.after(torch._C, "_cuda_synchronize", drops.catch_up)
+
+
 def _open(
     device_wanted: int,
     handle: bytes,
@@ -45,6 +51,7 @@ def _open(
     has_event: bool,
 ) -> Any:
     torch.cuda.init()
+    _watch_synchronizations()
     mapping = receiver.Mapping(handle, offset, device=device_wanted)
     device = torch.device("cuda", mapping.device)
     with torch.cuda.device(device):
