@@ -101,8 +101,9 @@ def test_each_rank_process_and_device_gets_a_page_and_a_launcher_gets_none(tmp_p
 
 
 def test_a_job_that_uses_no_gpu_is_told_so(tmp_path):
-    result = command("run", "--report", "-c", "pass", cwd=tmp_path, **FAKE_DRIVER)
-    assert "nothing was allocated on a GPU" in result.stderr and not pages(tmp_path)
+    source = "import os; os.environ.clear()"
+    result = command("run", "--report", "on", "-c", source, cwd=tmp_path, **FAKE_DRIVER)
+    assert "this process allocated nothing" in result.stderr and not pages(tmp_path)
 
 
 def test_install_takes_the_option_and_the_report_tells_of_a_reset_peak(tmp_path):
@@ -110,6 +111,19 @@ def test_install_takes_the_option_and_the_report_tells_of_a_reset_peak(tmp_path)
     result = program(source, cwd=tmp_path, **FAKE_DRIVER)
     assert "peak since reset_peaks(), 300.00 MiB" in result.stderr
     assert max(data_of(tmp_path / "memory.html")["live"]) == 800 * MiB
+
+
+def test_a_bad_page_changes_no_option_and_a_later_install_does_not_move_the_page(tmp_path):
+    source = """if True:
+        import contextlib, os, unipool
+        unipool.install(report="a.html")
+        with contextlib.suppress(ValueError):
+            unipool.install(report="a.txt", limit="1MiB")
+        os.mkdir("inner"), os.chdir("inner")
+        unipool.install()
+    """
+    output(program(source.rstrip() + JOB, cwd=tmp_path, **FAKE_DRIVER))
+    assert pages(tmp_path) == ["a.html"]
 
 
 @pytest.mark.parametrize(
@@ -133,10 +147,16 @@ def test_a_trace_of_any_format_gives_the_peak_that_plot_finds(tmp_path, name):
     from unipool.profiler import plot
 
     trace = ROOT / "tests/python/data" / name
-    assert "page       memory.html" in output(command("report", trace, cwd=tmp_path))
-    data, drawn = data_of(tmp_path / "memory.html"), plot.read(str(trace), None)
+    assert "page       trace.html" in output(command("report", trace, cwd=tmp_path))
+    data, drawn = data_of(tmp_path / "trace.html"), plot.read(str(trace), None)
     assert max(data["live"]) == data["peak"]["line"]["flame"]["sizes"][0] == drawn.peak().total
     assert (data["failure"] or {"count": 0})["count"] == drawn.failure_count
+
+
+def test_a_trace_is_read_once_and_so_may_come_from_a_pipe(tmp_path):
+    cut_short = (ROOT / "tests/python/data/format_2.csv").read_text() + "7,12:00"
+    result = command("report", "/dev/stdin", stdin=cut_short, cwd=tmp_path)
+    assert "150.00 MiB live" in output(result) and result.stderr.count("cut short") == 1
 
 
 def findings(live, held=None, outside=0, kinds=(), failure=None, may_map=True):
@@ -168,6 +188,7 @@ def findings(live, held=None, outside=0, kinds=(), failure=None, may_map=True):
         (findings(range(1, 12)), "rose steadily, from 4.00 GiB to 11.00 GiB"),
         (findings([6], outside=5), "5.00 GiB of the device was in use outside"),
         (findings([3]), "at most 25% of 12.00 GiB"),
+        (findings([20], held=1), "Nothing stands out"),
         (findings([3], failure=Failure(20 * GiB, "", 1)), "20.00 GiB could never fit"),
     ],
 )

@@ -9,7 +9,7 @@ from ctypes import POINTER, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from .. import _core, _devices, _format, _options
-from . import ledger, models
+from . import models, profile
 
 MOST_SHOWN = 20
 
@@ -141,17 +141,13 @@ def _copy(holder: _Holder, by: str, modules: dict[int, str]) -> Holder:
     return Holder(framework, tag, file, line, function, size, count, (*lines[1:],), None, kind)
 
 
-def check_grouping(by: str, depth: int) -> None:
+def read(device: int | str | None, at: str, by: str, depth: int) -> Holders:
+    if at not in ("now", "peak"):
+        raise ValueError(f'at is "now" or "peak", not {at!r}')
     if by not in ("line", "module", "kind"):
         raise ValueError(f'by is "line", "module" or "kind", not {by!r}')
     if not isinstance(depth, int) or depth < 0:
         raise ValueError(f"depth is a number of lines from 0, not {depth!r}")
-
-
-def read(device: int | str | None, at: str, by: str, depth: int) -> Holders:
-    if at not in ("now", "peak"):
-        raise ValueError(f'at is "now" or "peak", not {at!r}')
-    check_grouping(by, depth)
     found: list[Holder] = []
     modules: dict[int, str] = {}
     visit = _Visitor(lambda holder, _: found.append(_copy(holder.contents, by, modules)))
@@ -159,12 +155,12 @@ def read(device: int | str | None, at: str, by: str, depth: int) -> Holders:
     if (at, by) == ("now", "line"):
         _core.check(_core.library.unipool_visit_holders(number, depth, visit, None))
         return Holders(found)
-    ledger.check_started("the peak" if at == "peak" else f"a block's {by}")
+    profile.check_started("the peak" if at == "peak" else f"a block's {by}")
     if by != "line":
         models.survey_all()
     if by == "module":
         modules.update(models.names())
     _core.check(
-        _core.library.unipool_adapter_visit_ledger(number, at == "peak", depth, visit, None)
+        _core.library.unipool_adapter_visit_profile(number, at == "peak", depth, visit, None)
     )
     return merged(found)
