@@ -34,6 +34,7 @@ cc_library(
         "//lib/features:neighbours",
         "//lib/features:pinned",
         "//lib/features:profiler",
+        "//lib/features:regions",
     ],
 )
 

@@ -15,7 +15,8 @@
  * When calls block:
  * - An allocation that cannot be served otherwise waits for the GPU, if that could free anything,
  *   and up to a few seconds for other processes' idle memory.
- * - unipool_trim waits for the GPU, for each pool that has memory to release.
+ * - unipool_trim waits for the GPU, for each pool that has memory to release. So do unipool_sleep
+ *   and unipool_wake, for each device that the region has memory on.
  * - The first call on a device can wait for busy streams, while the driver creates unipool's own.
  *   On a full device it also waits for other processes' idle memory.
  * - Nothing else waits for the GPU: no free, and no allocation that can grow the pool.
@@ -59,7 +60,8 @@ typedef enum unipool_status {
   UNIPOOL_UNAVAILABLE = 5, /* no driver, one before 11.2, no GPU, or a forked child */
   UNIPOOL_UNSUPPORTED = 6,
   UNIPOOL_DRIVER_ERROR = 7,
-  UNIPOOL_OUT_OF_HOST_MEMORY = 8
+  UNIPOOL_OUT_OF_HOST_MEMORY = 8,
+  UNIPOOL_ASLEEP = 9 /* the thread's region is */
 } unipool_status;
 
 /* Allocates `size` bytes, aligned to at least 256, for work that `stream` runs from now on. Another
@@ -144,6 +146,7 @@ typedef struct unipool_stats {
    * as long as the process. */
   const char *source;
   const char *source_reason;
+  uint64_t asleep; /* the part of `allocated` that is in sleeping regions, and off the device */
 } unipool_stats;
 
 /* Figures are exact when no other call overlaps. For UNIPOOL_HOST, the device is the RAM that the
@@ -175,6 +178,21 @@ UNIPOOL_API unipool_status unipool_get_owner(unipool_owner *owner, const char *n
 UNIPOOL_API unipool_status unipool_push_tag(const char *name);
 UNIPOOL_API unipool_status unipool_pop_tag(void);
 
+/* Puts the device memory that this thread allocates in the region `name`, until the matching pop.
+ * It is a tag as well. The innermost region counts, and with NULL that is none. A process has room
+ * for 255 names. Does not start CUDA. */
+UNIPOOL_API unipool_status unipool_push_region(const char *name);
+UNIPOOL_API unipool_status unipool_pop_region(void);
+
+/* Waits for the work now queued, and returns the region's memory to the device. Its blocks keep
+ * their addresses and may be freed, but nothing may touch them. With `keep`, their contents go to
+ * pinned host memory. A NULL `name` means every region, in turn. `bytes`, unless NULL, gets what
+ * has left the device. A region that it fails for stays awake. */
+UNIPOOL_API unipool_status unipool_sleep(const char *name, int keep, uint64_t *bytes);
+
+/* Undoes that, with recovery if memory is short. A region that it fails for stays asleep. */
+UNIPOOL_API unipool_status unipool_wake(const char *name, uint64_t *bytes);
+
 /* A line of Python that has allocated, as the `sites` option records it. */
 typedef struct unipool_site {
   const char *file;
@@ -190,6 +208,7 @@ typedef struct unipool_holder {
   const unipool_site *site; /* NULL if unknown */
   uint64_t size;
   uint64_t count;
+  uint64_t asleep; /* 1 if they are in a sleeping region */
 } unipool_holder;
 
 /* `holder` and all that it points to last until this returns. It may call unipool. */

@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-enum { UNIPOOL_MAX_DEVICES = 64 };
+enum { UNIPOOL_MAX_DEVICES = 64, UNIPOOL_REGIONS = 256 /* numbered from 1; 0 is none */ };
 
 /* What an adapter knows of a stream, which the core would otherwise have to ask or assume. */
 typedef enum unipool_lifetime {
@@ -186,6 +186,15 @@ UNIPOOL_API uint64_t unipool_adapter_host_growths(void);
 
 /* As unipool_trim(UNIPOOL_ALL_DEVICES), but pinned memory stays. */
 UNIPOOL_API unipool_status unipool_adapter_trim_devices(void);
+
+/* Becomes true when the first region is named, for callers that cannot afford a call. */
+UNIPOOL_API const volatile bool *unipool_adapter_regions_in_use(void);
+
+/* The number of the region that this thread allocates in, or 0. */
+UNIPOOL_API int unipool_adapter_current_region(unipool_owner owner);
+
+/* The number of the region called `name`, which is added if new. */
+UNIPOOL_API unipool_status unipool_adapter_get_region(int *region, const char *name);
 
 /* A range in one of the segments that the core has taken from the driver. */
 typedef struct unipool_extent {

@@ -14,6 +14,7 @@ load("//lib/core:layer.bzl", "layer")
         "neighbours",
         "pinned",
         "profiler",
+        "regions",
     ]
 ]
 

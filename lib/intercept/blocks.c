@@ -66,6 +66,10 @@ __attribute__((noinline)) static CUresult alloc_slowly(unipool_caller *caller, C
     warn_out_of_memory(caller);
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
+  if (status == UNIPOOL_ASLEEP) {
+    unipool_warn("%s: %s", caller->name, unipool_last_error());
+    return CUDA_ERROR_NOT_PERMITTED;
+  }
   /* The driver reports any other failure in its own terms. */
   if (status) return unipool_original.alloc_from_pool(ptr, size, pool, stream);
   *ptr = hand_out(caller, block, request->size - size);

@@ -31,6 +31,7 @@ AT(unipool_stats, available, 176);
 AT(unipool_stats, idle, 184);
 AT(unipool_stats, source, 192);
 AT(unipool_stats, source_reason, 200);
+AT(unipool_stats, asleep, 208);
 
 AT(unipool_owner_stats, struct_size, 0);
 AT(unipool_owner_stats, name, 8);
@@ -48,6 +49,7 @@ AT(unipool_holder, tag, 8);
 AT(unipool_holder, site, 16);
 AT(unipool_holder, size, 24);
 AT(unipool_holder, count, 32);
+AT(unipool_holder, asleep, 40);
 
 IS(UNIPOOL_OK, 0);
 IS(UNIPOOL_OUT_OF_MEMORY, 1);
@@ -58,6 +60,7 @@ IS(UNIPOOL_UNAVAILABLE, 5);
 IS(UNIPOOL_UNSUPPORTED, 6);
 IS(UNIPOOL_DRIVER_ERROR, 7);
 IS(UNIPOOL_OUT_OF_HOST_MEMORY, 8);
+IS(UNIPOOL_ASLEEP, 9);
 IS(UNIPOOL_ALL_DEVICES, -1);
 
 /* cudaStream_t and CUstream are both this pointer type. */

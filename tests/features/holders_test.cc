@@ -115,7 +115,7 @@ TEST_F(Holders, ATagPerRequestGoesOnForEverAndOldOnesKeepTheirNames) {
 TEST_F(Holders, TooManyLiveTagsFailNothingAndTheTableRecovers) {
   std::vector<void *> blocks(33000);
   for (size_t at = 0; at < blocks.size(); at++) blocks[at] = alloc_tagged(std::to_string(at), 1);
-  EXPECT_EQ(holders()[0], "c (too many tags) 234/234");
+  EXPECT_EQ(holders()[0], "c (too many tags) 489/489");
   for (void *ptr : blocks) release(ptr);
   for (int request = 0; request < 1024; request++) release(alloc_tagged("new", 1));
   alloc_tagged("new", 1);

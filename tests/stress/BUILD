@@ -10,6 +10,7 @@ cc_library(
         "model_audits.cc",
         "model_gates.cc",
         "model_graphs.cc",
+        "model_regions.cc",
         "model_streams.cc",
     ],
     hdrs = [

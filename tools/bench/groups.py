@@ -158,6 +158,16 @@ def pinned_steps(bench: Bench, workers: list[Worker]) -> None:
         bench.compare(f"pinned_{row}", workers, 2 * bench.rounds, f"pinned.{row}")
 
 
+def regions(bench: Bench, workers: list[Worker]) -> None:
+    inside, outside = workers[:2]
+    for row in ("dropped", "kept", "graphs"):
+        bench.compare(f"regions_{row}", [inside], 3, f"regions.{row}")
+    row = "regions_step"
+    ready = bench.tell(row, [inside], "worker.prepare", "regions.step")
+    ready |= bench.tell(row, [outside], "worker.prepare", "torch_steps.launch_bound_step")
+    bench.take_turns(row, list(ready), 6 * bench.rounds)
+
+
 def sites(bench: Bench, workers: list[Worker]) -> None:
     bench.compare("sites_step", workers, 6 * bench.rounds, "torch_steps.launch_bound_step")
 
@@ -218,6 +228,7 @@ GROUPS = {
     "sharing": Group(sharing, _team("all", "unipool", "separate_pools"), open_team=False),
     "jax": Group(jax, _JAX, jobs.JAX, open_team=False),
     "pinned": Group(pinned, _PINNED),
+    "regions": Group(regions, _team("torch", "unipool", "unipool_no_region"), open_team=False),
     "startup": Group(startup, open_team=False),
     "tight": Group(tight, _BOTH_SOURCES, [job.name for job in jobs.TIGHT], by_default=False),
     "largest_batch": Group(largest_batch, _BOTH_SOURCES, by_default=False),

@@ -33,6 +33,11 @@ __attribute__((always_inline)) static inline void *try_alloc(const unipool_reque
   unsigned long long id = 0;
   if (!stream_key || (!permanent && identify(request->stream, &id))) return NULL;
   uint64_t key = unipool_cache_key(stream_key, request->owner);
+  if (__builtin_expect(UNIPOOL_PEEK(unipool_features.regions.in_use), 0)) {
+    int region = unipool_features.regions.current(request->owner);
+    if (region < 0) return NULL;
+    key = unipool_key_in(key, region);
+  }
   unipool_stream_cache *cache = unipool_caches_find(&pool->caches, key);
   if (!cache) return NULL;
 
@@ -71,11 +76,13 @@ static unipool_status obtain(unipool_pool_state *pool, const unipool_request *re
                              const unipool_stream_view *view, unipool_block **block) {
   if (!make_allowed(pool, request)) return UNIPOOL_OUT_OF_MEMORY;
   unipool_lookup lookup = {.size = unipool_round_up(request->size, UNIPOOL_ALIGNMENT)};
+  if (unipool_features.regions.in_use)
+    UNIPOOL_TRY(unipool_features.regions.prepare(pool, request->owner, &lookup.region));
   unipool_stream_cache *cache = &pool->caches.all[0];
   if (!view || view->capturing == UNIPOOL_UNUSABLE)
     return from_slow_path(pool, cache, request, &lookup, block);
 
-  uint64_t key = unipool_cache_key(view->key, request->owner);
+  uint64_t key = unipool_key_in(unipool_cache_key(view->key, request->owner), lookup.region);
   if (view->capturing == UNIPOOL_CAPTURING) {
     uint64_t capture;
     UNIPOOL_TRY(unipool_captures_follow(&pool->order.captures, view, &capture));

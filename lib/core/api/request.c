@@ -42,6 +42,9 @@ void unipool_request_report(unipool_pool_state *pool, const unipool_block *block
 
 void unipool_trace_free(const unipool_block *block, unipool_stream named) {
   if (!unipool_trace_is_on()) return;
+  /* In a trace, a block that has gone to sleep has left the device already. */
+  if (unipool_memory_sleeps(&unipool_pool_numbered(block->device)->memory, block->segment->region))
+    return;
   unipool_block_info info = unipool_block_describe(block);
   if (named != UNIPOOL_NO_STREAM) info.stream = named;
   unipool_features.profiler.event("free", info, UNIPOOL_PEEK(block->owner));
@@ -75,7 +78,7 @@ enum { POISON = 0xFF /* NaN in every floating-point type */ };
 void unipool_poison(const unipool_memory *memory, const unipool_block *block,
                     const unipool_stream_view *view) {
   if (!unipool_option_value(UNIPOOL_OPTION_POISON) || memory->on_the_host ||
-      block->segment->source->spills)
+      block->segment->source->spills || unipool_memory_sleeps(memory, block->segment->region))
     return;
   unipool_scope scope;
   if (unipool_scope_enter(&scope, view ? view->context->handle : memory->device->primary.handle))

@@ -58,7 +58,7 @@ __attribute__((always_inline)) static inline unipool_block *unipool_request_from
     unipool_request_count(pool, cache, block, request);
     return block;
   }
-  *lookup = (unipool_lookup){rounded, home, cache->epoch};
+  *lookup = (unipool_lookup){rounded, home, cache->epoch, .region = unipool_key_region(cache->key)};
   unipool_cache_unlock(cache);
   return unipool_request_from_list(pool, cache, request, lookup);
 }

@@ -61,6 +61,7 @@
   X(host_free, cuMemFreeHost, (void *))                                                        \
   X(fill, cuMemsetD8Async, (CUdeviceptr, unsigned char, size_t, CUstream))                     \
   X(copy_to_host, cuMemcpyDtoHAsync_v2, (void *, CUdeviceptr, size_t, CUstream))               \
+  X(copy_to_device, cuMemcpyHtoDAsync_v2, (CUdeviceptr, const void *, size_t, CUstream))       \
   X(pointer_attribute, cuPointerGetAttribute, (void *, CUpointer_attribute, CUdeviceptr))      \
   X(stream_create, cuStreamCreate, (CUstream *, unsigned))                                     \
   X(stream_destroy, cuStreamDestroy_v2, (CUstream))                                            \

@@ -2,7 +2,7 @@
 
 #include "lib/core/support/message.h"
 
-enum { CONTEXT_SHIFT = 36 };
+enum { CONTEXT_SHIFT = 32 };
 
 /* Odd, so that no handle is equal to it, and never used again. */
 uint64_t unipool_stream_thread_key(void) {

@@ -16,7 +16,7 @@ typedef enum unipool_capturing {
 typedef struct unipool_stream_view {
   unipool_stream stream;
   unipool_context *context;
-  uint64_t key; /* under 2^56; tells apart the default streams of threads and contexts */
+  uint64_t key; /* under 2^52; tells apart the default streams of threads and contexts */
   unipool_capturing capturing;
 } unipool_stream_view;
 

@@ -56,6 +56,7 @@ typedef struct unipool_block {
   bool freed_under_graphs;
   bool used_by_graph; /* it was allocated or used in a capture */
   uint8_t state;
+  atomic_bool sent;      /* from a region to another process; it then needs a marker too */
   _Atomic uint32_t site; /* where it was allocated, and under which tag; 0 if unknown */
   uint32_t entry;        /* in the pool's profile, whose lock guards it; 0 for none */
 

@@ -39,8 +39,15 @@ typedef struct unipool_stream_cache {
 } unipool_stream_cache;
 
 static inline uint64_t unipool_cache_key(uint64_t stream_key, unipool_owner owner) {
-  return stream_key ^ (uint64_t)owner << 56;
+  return stream_key ^ (uint64_t)owner << 52;
 }
+
+/* Each region has stream caches of its own, with its number in the top byte of their keys. */
+static inline uint64_t unipool_key_in(uint64_t key, int region) {
+  return key | (uint64_t)region << 56;
+}
+static inline int unipool_key_region(uint64_t key) { return (int)(key >> 56); }
+static inline uint64_t unipool_key_without_region(uint64_t key) { return key << 8 >> 8; }
 
 /* A spin lock: it is held for a few instructions, and a mutex costs twice the atomic operations. */
 static inline void unipool_cache_lock(unipool_stream_cache *cache) {
@@ -69,7 +76,8 @@ static inline int unipool_bin_of(size_t size, size_t *rounded) {
  * the next allocation notices, and turns the cache's blocks into deferred frees. */
 static inline bool unipool_cache_is_on(const unipool_block *block, uint64_t stream_key) {
   const unipool_stream_cache *cache = block->cache;
-  return cache->key == unipool_cache_key(stream_key, UNIPOOL_PEEK(block->owner)) &&
+  return unipool_key_without_region(cache->key) ==
+             unipool_cache_key(stream_key, UNIPOOL_PEEK(block->owner)) &&
          (cache->permanent || cache->stream_id);
 }
 

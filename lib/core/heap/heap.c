@@ -156,9 +156,11 @@ static unipool_block *better_fit(const unipool_free_list *own, const unipool_fre
   return open && (!found || open->size < found->size) ? open : found;
 }
 
-static unipool_block *find(unipool_heap *heap, const unipool_free_list *own, size_t size,
-                           unipool_reach reach) {
-  const unipool_free_list *released = reach == UNIPOOL_OWN_LIST ? NULL : &heap->released;
+static unipool_block *find(unipool_heap *heap, const unipool_lookup *lookup, unipool_reach reach) {
+  const unipool_free_list *own = own_list(lookup);
+  const unipool_free_list *released =
+      reach == UNIPOOL_OWN_LIST ? NULL : unipool_heap_released(heap, lookup->region);
+  size_t size = lookup->size;
   bool small = size <= UNIPOOL_LARGEST_SMALL;
   unipool_block *found = small ? NULL : better_fit(own, released, UNIPOOL_WHOLE, size);
   if (found && found->size == size) return found;
@@ -181,6 +183,7 @@ static unipool_block *take_from(unipool_heap *heap, unipool_block *block,
   /* A request is exact while the cache is off, and another thread may have turned that on since. */
   block = carve(heap, block, unipool_round_up(lookup->size, UNIPOOL_ALIGNMENT));
   block->home = lookup->home;
+  UNIPOOL_POKE(block->sent, false);
   block->epoch = lookup->epoch;
   block->used_by_graph = own && own->kind == UNIPOOL_FOR_A_GRAPH;
   /* Back on its list, a large block in a small segment would serve small requests, and vice
@@ -195,8 +198,7 @@ static unipool_block *take_from(unipool_heap *heap, unipool_block *block,
 unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_lookup *lookup,
                                  unipool_reach reach) {
   lock(heap);
-  unipool_block *block =
-      has_records(heap) ? find(heap, own_list(lookup), lookup->size, reach) : NULL;
+  unipool_block *block = has_records(heap) ? find(heap, lookup, reach) : NULL;
   if (block) block = take_from(heap, block, lookup);
   unlock(heap);
   return block;
@@ -204,6 +206,7 @@ unipool_block *unipool_heap_take(unipool_heap *heap, const unipool_lookup *looku
 
 static void count_segment(unipool_heap *heap, const unipool_segment *segment, uint64_t sign) {
   UNIPOOL_BUMP(heap->segment_count, sign);
+  if (segment->region) UNIPOOL_BUMP(heap->region_segments, sign);
   if (segment->kind == UNIPOOL_SMALL) UNIPOOL_BUMP(heap->in_small_segments, sign * segment->size);
 }
 
@@ -220,7 +223,8 @@ unipool_block *unipool_heap_grow(unipool_heap *heap, const unipool_segment *desc
     count_segment(heap, segment, 1);
     segment->first = new_record(heap, segment, segment->address, segment->size);
     segment->first->freed_at = unipool_stamp();
-    unipool_free_list *list = confined ? own_list(lookup) : &heap->released;
+    unipool_free_list *list =
+        confined ? own_list(lookup) : unipool_heap_released(heap, segment->region);
     block =
         take_from(heap, put_on_list(heap, list ? list : &heap->deferred, segment->first), lookup);
   }
@@ -242,8 +246,9 @@ void unipool_heap_put_stamped(unipool_heap *heap, unipool_block *block) {
   block = put_on_list(heap, returns ? home : &heap->deferred, block);
   /* The stream also takes adjacent released space, or the two could never merge. */
   if (returns && home->kind == UNIPOOL_FOR_A_STREAM && block->segment->kind != UNIPOOL_SMALL) {
-    if (LIES_ON(block->after, &heap->released)) move(heap, block->after, home);
-    if (LIES_ON(block->before, &heap->released)) move(heap, block->before, home);
+    const unipool_free_list *released = unipool_heap_released(heap, block->segment->region);
+    if (LIES_ON(block->after, released)) move(heap, block->after, home);
+    if (LIES_ON(block->before, released)) move(heap, block->before, home);
   }
   unlock(heap);
 }
@@ -293,7 +298,7 @@ static void release_from(unipool_heap *heap, unipool_free_list *list, uint64_t b
          block = next) {
       next = unipool_list_next(block);
       if (block->freed_at < before && is_within(block->segment, depth))
-        move(heap, block, &heap->released);
+        move(heap, block, unipool_heap_released(heap, block->segment->region));
     }
   }
 }
@@ -302,8 +307,8 @@ void unipool_heap_release(unipool_heap *heap, uint64_t before, unipool_release_d
                           const unipool_free_list *spared) {
   lock(heap);
   release_from(heap, &heap->deferred, before, UNIPOOL_GRAPH_INPUTS);
-  bool any =
-      depth > UNIPOOL_EMPTY_SEGMENTS || (depth == UNIPOOL_EMPTY_SEGMENTS && heap->releasable);
+  bool any = depth > UNIPOOL_EMPTY_SEGMENTS ||
+             (depth == UNIPOOL_EMPTY_SEGMENTS && (heap->releasable || heap->region_segments));
   for (unipool_free_list *list = heap->deferred.next; list && any; list = list->next) {
     if (list != spared) release_from(heap, list, before, depth);
   }

@@ -17,6 +17,8 @@ typedef struct unipool_heap {
   _Atomic uint64_t releasable; /* in empty segments, except those that are kept */
   _Atomic uint64_t in_small_segments;
   _Atomic uint64_t segment_count;
+  _Atomic uint64_t region_segments;               /* a count */
+  unipool_free_list released_in[UNIPOOL_REGIONS]; /* for the same region only */
 } unipool_heap;
 
 /* A request, rounded, and the free list that it may take from and will return to, if any. */
@@ -26,7 +28,12 @@ typedef struct unipool_lookup {
   uint32_t epoch;
   const unipool_source *source; /* if set, the block gets a segment of its own from there */
   bool optional;                /* on failure, skip recovery */
+  int region;
 } unipool_lookup;
+
+static inline unipool_free_list *unipool_heap_released(unipool_heap *heap, int region) {
+  return region ? &heap->released_in[region] : &heap->released;
+}
 
 static inline bool unipool_lookup_is_on_a_stream(const unipool_lookup *lookup) {
   return lookup->home && lookup->home->kind == UNIPOOL_FOR_A_STREAM;
@@ -41,7 +48,7 @@ static inline unipool_segment_kind unipool_segment_kind_for(size_t size) {
 
 /* Such a segment stays out of the driver's pool even when it is empty. */
 static inline bool unipool_segment_is_kept(const unipool_segment *segment) {
-  return UNIPOOL_PEEK(segment->exported) || UNIPOOL_PEEK(segment->in_a_capture);
+  return UNIPOOL_PEEK(segment->exported) || UNIPOOL_PEEK(segment->in_a_capture) || segment->region;
 }
 
 /* What the free of a live block would make releasable. It takes no lock. */

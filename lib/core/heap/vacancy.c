@@ -11,6 +11,7 @@ typedef struct range {
 static bool measure(const unipool_segment *segment, unipool_vacancy *found) {
   uint64_t gap = 0;
   if (segment->kind == UNIPOOL_SINGLE) return false;
+  if (segment->region) return segment->vacant == segment->size;
   for (const unipool_block *block = segment->first; block; block = block->after) {
     bool live = unipool_block_is_live(block);
     /* There may be millions of small blocks, and the gaps among them are not worth a walk. */

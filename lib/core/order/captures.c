@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "lib/core/cuda/graphs.h"
+#include "lib/core/heap/cache.h"
 #include "lib/core/support/message.h"
 
 typedef struct tie {
@@ -140,7 +141,7 @@ bool unipool_captures_allocated(unipool_captures *captures, uint64_t id, const u
                                 uint64_t key) {
   lock(captures);
   const graph_list *home = home_in(id ? find(captures, id) : NULL, block);
-  bool allocated = home && (!key || key == home->key);
+  bool allocated = home && (!key || key == unipool_key_without_region(home->key));
   unlock(captures);
   return allocated;
 }
@@ -213,7 +214,8 @@ uint64_t unipool_captures_open_on(unipool_captures *captures, unipool_stream str
     each->askers--;
     if (!open) close_capture(captures, each);
     for (const graph_list *list = each->lists; list && open; list = list->next) {
-      if (unipool_stream_is_default(stream) ? list->key == key : list->stream == stream)
+      if (unipool_stream_is_default(stream) ? !unipool_key_without_region(list->key ^ key)
+                                            : list->stream == stream)
         id = each->id;
     }
   }

@@ -46,12 +46,16 @@ typedef struct unipool_feature_table {
     atomic_bool tracing;
     atomic_bool marking; /* set for good by the first tag or site */
     unipool_status (*apply_options)(void);
-    /* These three are called only while `tracing`. */
+    /* These four are called only while `tracing`. */
     void (*event)(const char *action, unipool_block_info block, unipool_owner owner);
+    void (*region_event)(unipool_pool_state *pool, int region, bool asleep);
     void (*sample)(unipool_pool_state *pool);
     void (*flush)(void);
     /* The site and tag of what this thread allocates now. Called only while `marking`. */
     uint32_t (*mark)(unipool_owner owner);
+    /* A tag says which region the thread is in. A NULL `name` keeps the text of the outer tag. */
+    int (*region)(unipool_owner owner);
+    void (*push_region)(const char *name, int region);
     void (*explain)(unipool_pool_state *pool);
     atomic_bool recording; /* set for good by the `profile` option, along with `marking` */
     /* These four are called only while `recording`. A free's has its stream cache locked. */
@@ -60,6 +64,14 @@ typedef struct unipool_feature_table {
     void (*reset_peak)(const unipool_pool_state *pool);
     void (*tick)(unipool_pool_state *pool);
   } profiler;
+  struct {
+    atomic_bool in_use; /* set for good by the first region; only then are these called */
+    /* The region that this thread allocates in, or 0. Negative if that is asleep. */
+    int (*current)(unipool_owner owner);
+    /* The same as a status, and gives the region its place in the pool. */
+    unipool_status (*prepare)(unipool_pool_state *pool, unipool_owner owner, int *region);
+    unipool_status (*refuse)(int region); /* sets the message for one that is asleep */
+  } regions;
 } unipool_feature_table;
 
 extern __attribute__((visibility("hidden"))) unipool_feature_table unipool_features;

@@ -1,23 +1,33 @@
 #include "lib/core/policy/growth.h"
 
+#include "lib/core/policy/features.h"
 #include "lib/core/policy/release.h"
 #include "lib/core/sources/confinement.h"
 #include "lib/core/support/message.h"
 
+static const unipool_source *source_for(const unipool_pool_state *pool,
+                                        const unipool_lookup *lookup) {
+  return lookup->source   ? lookup->source
+         : lookup->region ? &unipool_region_source
+                          : UNIPOOL_PEEK(pool->memory.source);
+}
+
 /* Whole blocks of this size fill it. Under a limit it is smaller. */
-static size_t shared_segment_size(const unipool_pool_state *pool, size_t size) {
+static size_t shared_segment_size(const unipool_pool_state *pool, const unipool_lookup *lookup) {
+  size_t size = lookup->size;
   uint64_t share = pool->settings.limit / UNIPOOL_SHARED_SEGMENTS_PER_LIMIT;
-  uint64_t step = unipool_memory_step(&pool->memory);
+  uint64_t step = lookup->region ? UNIPOOL_PAGE : unipool_memory_step(&pool->memory);
   if (pool->settings.limit && share < step) return unipool_max(share / size, 1) * size;
   return size <= UNIPOOL_LARGEST_SMALL ? step : unipool_round_up(step, size);
 }
 
 /* A lone block under a granule could keep two granules reserved. So where the pool would grow, it
  * gets a segment with room for more of its size. */
-static bool shares_a_segment(const unipool_pool_state *pool, size_t size) {
+static bool shares_a_segment(const unipool_pool_state *pool, const unipool_lookup *lookup) {
+  size_t size = lookup->size;
   if (pool->memory.on_the_host && !pool->settings.limit) return size <= UNIPOOL_LARGEST_SMALL;
   if (size <= UNIPOOL_LARGEST_MEDIUM) return true;
-  if (size >= UNIPOOL_GRANULE || pool->memory.source != &unipool_pool_source) return false;
+  if (size >= UNIPOOL_GRANULE || source_for(pool, lookup) != &unipool_pool_source) return false;
   unipool_totals totals = unipool_memory_totals(&pool->memory);
   return totals.reserved - totals.used < 2 * UNIPOOL_GRANULE;
 }
@@ -29,14 +39,14 @@ static bool can_confine(unipool_pool_state *pool, const unipool_lookup *lookup) 
 
 /* The driver can place large blocks only if each is freed to it before the next request. */
 static bool driver_places(unipool_pool_state *pool, const unipool_lookup *lookup) {
-  return unipool_memory_is_pooled(&pool->memory) &&
+  return unipool_memory_is_pooled(&pool->memory) && !lookup->region &&
          (!lookup->home || lookup->home->kind == UNIPOOL_FOR_ANYONE ||
           (unipool_lookup_is_on_a_stream(lookup) && can_confine(pool, lookup)));
 }
 
 static unipool_segment exact_segment(unipool_pool_state *pool, const unipool_lookup *lookup) {
-  unipool_segment segment = {.size = lookup->size,
-                             .source = lookup->source ? lookup->source : pool->memory.source};
+  unipool_segment segment = {
+      .size = lookup->size, .source = source_for(pool, lookup), .region = lookup->region};
   segment.kind = !unipool_pool_may_reuse(pool, lookup)   ? UNIPOOL_SINGLE
                  : lookup->size <= UNIPOOL_LARGEST_SMALL ? UNIPOOL_SMALL
                  : driver_places(pool, lookup)           ? UNIPOOL_WHOLE
@@ -47,8 +57,8 @@ static unipool_segment exact_segment(unipool_pool_state *pool, const unipool_loo
 static unipool_segment preferred_segment(unipool_pool_state *pool, const unipool_lookup *lookup) {
   unipool_segment segment = exact_segment(pool, lookup);
   if (segment.kind == UNIPOOL_SINGLE) return segment;
-  if (shares_a_segment(pool, lookup->size)) {
-    segment.size = shared_segment_size(pool, lookup->size);
+  if (shares_a_segment(pool, lookup)) {
+    segment.size = shared_segment_size(pool, lookup);
     segment.kind = unipool_segment_kind_for(lookup->size);
   }
   return segment;
@@ -76,15 +86,16 @@ static bool plain_memory_fits(uint64_t bytes) {
 }
 
 /* The driver would reserve the whole device before it refused. */
-static bool has_room(const unipool_pool_state *pool, unipool_totals totals, size_t size,
-                     const unipool_confined *own, unipool_effort effort) {
+static bool has_room(const unipool_pool_state *pool, unipool_totals totals,
+                     const unipool_segment *segment, const unipool_confined *own,
+                     unipool_effort effort) {
   const unipool_memory *memory = &pool->memory;
-  uint64_t growth = unipool_confined_growth(memory, totals, size, own);
+  uint64_t growth = unipool_confined_growth(memory, totals, segment, own);
   if (!growth) return true;
   /* The driver may yet fill the holes of its pool. For pages the growth is exact. */
   uint64_t over = unipool_excess(totals.reserved + growth, most_reserved(pool));
   if (over && effort != UNIPOOL_LAST_TRY) return false;
-  if (over > pool->settings.limit / UNIPOOL_LIMIT_SLACK_PART && unipool_memory_is_mapped(memory))
+  if (over > pool->settings.limit / UNIPOOL_LIMIT_SLACK_PART && segment->source->place)
     return false;
   if (memory->managed || growth <= unipool_memory_room(memory)) return true;
   return effort == UNIPOOL_LAST_TRY &&
@@ -99,7 +110,7 @@ static void undo(unipool_pool_state *pool, unipool_confined *own, const unipool_
 
 static void note_taken(unipool_pool_state *pool, unipool_confined *own, size_t size) {
   if (own) unipool_confined_note_taken(own, size);
-  unipool_peak_raise(&pool->slow_path.most_used, pool->memory.in_segments + pool->memory.plain);
+  unipool_peak_raise(&pool->slow_path.most_used, unipool_memory_ours(&pool->memory));
 }
 
 /* NULL, with the segment freed again, if the host is out of memory. */
@@ -120,7 +131,7 @@ static CUresult take(unipool_pool_state *pool, unipool_segment *segment, unipool
   if (pool->settings.limit || !own || own->unfinished < segment->size || segment->source->place) {
     unipool_totals totals = unipool_memory_totals(memory);
     if (!limit_allows(pool, totals.used, segment->size, effort) ||
-        !has_room(pool, totals, segment->size, own, effort))
+        !has_room(pool, totals, segment, own, effort))
       return CUDA_ERROR_OUT_OF_MEMORY;
   }
   CUresult result = unipool_memory_allocate(memory, segment, unipool_confined_stream(memory, own));
@@ -165,7 +176,8 @@ static unipool_status grow(unipool_pool_state *pool, const unipool_lookup *looku
   CUresult result = take(pool, &segment, own, UNIPOOL_IF_ROOM);
   bool smaller_will_do = lookup->size > UNIPOOL_LARGEST_MEDIUM && segment.size > lookup->size;
   if (result == CUDA_ERROR_OUT_OF_MEMORY && (smaller_will_do || effort == UNIPOOL_LAST_TRY)) {
-    if (effort == UNIPOOL_LAST_TRY && pool->memory.exportable) draw_on_exported(pool, lookup);
+    if (effort == UNIPOOL_LAST_TRY && pool->memory.exportable && !lookup->region)
+      draw_on_exported(pool, lookup);
     segment = exact_segment(pool, lookup);
     result = take(pool, &segment, own, effort);
   }
@@ -177,11 +189,12 @@ static unipool_status grow(unipool_pool_state *pool, const unipool_lookup *looku
 /* It takes nothing from the device, so what unrouted libraries use of the limit can be left out. */
 static unipool_block *place(unipool_pool_state *pool, const unipool_lookup *lookup) {
   unipool_memory *memory = &pool->memory;
-  if (!memory->source->place || lookup->source) return NULL;
-  if (unipool_lookup_is_on_a_stream(lookup)) unipool_confine_list(pool, lookup->home);
+  if (!source_for(pool, lookup)->place || lookup->source) return NULL;
+  if (unipool_lookup_is_on_a_stream(lookup) && !lookup->region)
+    unipool_confine_list(pool, lookup->home);
   unipool_confined *own = unipool_confined_for(memory, lookup);
   unipool_segment segment = preferred_segment(pool, lookup);
-  if (!limit_allows(pool, memory->in_segments + memory->plain, segment.size, UNIPOOL_IF_ROOM) ||
+  if (!limit_allows(pool, unipool_memory_ours(memory), segment.size, UNIPOOL_IF_ROOM) ||
       !segment.source->place(memory, &segment, unipool_confined_stream(memory, own)))
     return NULL;
   note_taken(pool, own, segment.size);
@@ -189,7 +202,7 @@ static unipool_block *place(unipool_pool_state *pool, const unipool_lookup *look
 }
 
 unipool_block *unipool_grow_without_driver(unipool_pool_state *pool, const unipool_lookup *lookup) {
-  if (!UNIPOOL_PEEK(pool->memory.source)->place || !unipool_slow_path_try_lock(pool)) return NULL;
+  if (!source_for(pool, lookup)->place || !unipool_slow_path_try_lock(pool)) return NULL;
   unipool_block *block = place(pool, lookup);
   unipool_slow_path_unlock(pool);
   return block;
@@ -198,6 +211,11 @@ unipool_block *unipool_grow_without_driver(unipool_pool_state *pool, const unipo
 unipool_status unipool_grow(unipool_pool_state *pool, const unipool_lookup *lookup,
                             unipool_effort effort, unipool_block **block, bool *from_driver) {
   unipool_slow_path_lock(pool);
+  /* A shortage callback may have put the request's own region to sleep. */
+  if (unipool_memory_sleeps(&pool->memory, lookup->region)) {
+    unipool_slow_path_unlock(pool);
+    return unipool_features.regions.refuse(lookup->region);
+  }
   *block = place(pool, lookup);
   if (!*block) unipool_release_for(pool, lookup);
   if (!*block && unipool_pool_may_reuse(pool, lookup))

@@ -117,7 +117,7 @@ static void tick(unipool_pool_state *pool, watch *state, bool only_samples) {
 static void *run(void *unused) {
   static watch watches[UNIPOOL_MAX_DEVICES + 1];
   for (uint64_t last = 0;;) {
-    unipool_sleep(is_sampling() ? UNIPOOL_TRACING_TICK : UNIPOOL_TICK);
+    unipool_sleep_for(is_sampling() ? UNIPOOL_TRACING_TICK : UNIPOOL_TICK);
     if (!unipool_background_begin()) return unused;
     uint64_t now = unipool_stamp_advance();
     bool only_samples = now - last < UNIPOOL_TICK;

@@ -24,7 +24,8 @@ static void mention(const char *name, uint64_t bytes, int *mentioned) {
 }
 
 static uint64_t held_for_graphs(const unipool_pool_state *pool) {
-  return pool->heap.idle[UNIPOOL_FOR_A_GRAPH] + pool->order.captures.held;
+  return unipool_excess(pool->heap.idle[UNIPOOL_FOR_A_GRAPH] + pool->order.captures.held,
+                        unipool_stats_asleep(pool).in_graphs);
 }
 
 void unipool_oom_mention_parts(const unipool_pool_state *pool, const unipool_stats *stats) {
@@ -37,6 +38,9 @@ void unipool_oom_mention_parts(const unipool_pool_state *pool, const unipool_sta
   mention("held for graphs", held_for_graphs(pool), &mentioned);
   mention("idle", stats->idle, &mentioned);
   unipool_message_append("%s.", mentioned ? "" : " nothing");
+  if (stats->asleep)
+    unipool_message_append(" Of that, %s is asleep and off the device.",
+                           UNIPOOL_BYTES(stats->asleep));
 }
 
 /* After recovery, whatever a wait could have freed and has not is still busy. */

@@ -71,24 +71,29 @@ static bool is_not_exported(const unipool_segment *segment) { return !segment->e
 
 static bool is_any(const unipool_segment *segment) { return segment; }
 
-static void free_segments(unipool_pool_state *pool, unipool_freeing which, uint64_t before) {
+static void free_from(unipool_pool_state *pool, unipool_free_list *list, unipool_freeing which,
+                      uint64_t before) {
   static bool (*const wanted[])(const unipool_segment *) = {frees_without_waiting, is_not_exported,
                                                             is_any};
   unipool_heap *heap = &pool->heap;
   uint32_t epoch;
-  if (!UNIPOOL_PEEK(heap->released.whole_segments)) return;
-  unipool_block *whole =
-      unipool_heap_take_segments(heap, &heap->released, wanted[which], before, &epoch);
+  if (!UNIPOOL_PEEK(list->whole_segments)) return;
+  unipool_block *whole = unipool_heap_take_segments(heap, list, wanted[which], before, &epoch);
   if (!whole) return;
   for (unipool_block *next; whole; whole = next) {
     next = whole->next;
     if (unipool_memory_free(&pool->memory, whole->segment, pool->device->own_stream)) {
-      unipool_heap_restore_segment(heap, whole, &heap->released, epoch);
+      unipool_heap_restore_segment(heap, whole, list, epoch);
     } else {
       unipool_heap_forget_segment(heap, whole);
     }
   }
   unipool_memory_sync_own_stream(&pool->memory);
+}
+
+static void free_segments(unipool_pool_state *pool, unipool_freeing which, uint64_t before) {
+  for (int region = pool->memory.last_region; region >= 0; region--)
+    free_from(pool, unipool_heap_released(&pool->heap, region), which, before);
 }
 
 void unipool_free_segments(unipool_pool_state *pool, unipool_freeing which) {
@@ -104,6 +109,10 @@ static void release(unipool_pool_state *pool, uint64_t before, unipool_release_d
   unipool_heap_release(&pool->heap, before, depth, spared);
   free_segments(pool, UNIPOOL_WITHOUT_WAITING, before);
   unipool_pages_retire_views(&pool->memory.pages, before);
+  for (int region = pool->memory.last_region; region; region--) {
+    if (!unipool_memory_sleeps(&pool->memory, region))
+      unipool_pages_retire_views(&pool->memory.regions[region], before);
+  }
 }
 
 void unipool_release(unipool_pool_state *pool, uint64_t before, unipool_release_depth depth) {
@@ -170,7 +179,7 @@ void unipool_release_for(unipool_pool_state *pool, const unipool_lookup *lookup)
                  (limit && reserved + lookup->size > limit);
   unipool_caches_empty_bins_over(&pool->caches, unipool_max(much, UNIPOOL_GRANULE));
 
-  bool has_any = UNIPOOL_PEEK(pool->heap.releasable) ||
+  bool has_any = UNIPOOL_PEEK(pool->heap.releasable) || lookup->region ||
                  pool->memory.confining > (confined && !own_too ? 1 : 0);
   bool wanted = has_any && (own_too || own_idle < lookup->size);
   if (!wanted && !UNIPOOL_PEEK(pool->heap.idle[UNIPOOL_FOR_NOBODY])) return;

@@ -3,8 +3,34 @@
 #include "lib/core/heap/vacancy.h"
 #include "lib/core/sources/choice.h"
 
+typedef struct asleep_count {
+  const unipool_memory *memory;
+  unipool_asleep found;
+} asleep_count;
+
+static void count_asleep(const unipool_block *block, void *argument) {
+  asleep_count *count = argument;
+  if (!unipool_memory_sleeps(count->memory, block->segment->region)) return;
+  if (unipool_block_is_live(block)) {
+    count->found.live += UNIPOOL_PEEK(block->requested);
+  } else if (block->list && block->list->kind == UNIPOOL_FOR_A_GRAPH) {
+    count->found.in_graphs += block->size;
+  } else {
+    count->found.idle += block->size;
+  }
+}
+
+unipool_asleep unipool_stats_asleep(const unipool_pool_state *pool) {
+  asleep_count count = {&pool->memory};
+  int region = pool->memory.last_region;
+  while (region && !unipool_memory_sleeps(&pool->memory, region)) region--;
+  if (region) unipool_heap_visit((unipool_heap *)&pool->heap, count_asleep, &count);
+  return count.found;
+}
+
 uint64_t unipool_stats_idle(const unipool_pool_state *pool, unipool_totals totals) {
-  uint64_t freed = unipool_pool_idle(pool) + pool->order.pending.bytes;
+  uint64_t freed = unipool_excess(unipool_pool_idle(pool) + pool->order.pending.bytes,
+                                  unipool_stats_asleep(pool).idle);
   return totals.reserved - unipool_excess(totals.used, freed);
 }
 
@@ -38,7 +64,12 @@ unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
       .source = unipool_memory_source_name(&pool->memory),
       .source_reason = pool->memory.why ? pool->memory.why : "",
   };
-  stats.rounding = unipool_excess(pool->memory.in_segments + pool->memory.plain + stats.spilled,
+  unipool_asleep asleep = unipool_stats_asleep(pool);
+  stats.asleep = asleep.live;
+  stats.pending =
+      unipool_excess(stats.pending, asleep.in_graphs + unipool_excess(asleep.idle, stats.cached));
+  stats.cached = unipool_excess(stats.cached, asleep.idle);
+  stats.rounding = unipool_excess(unipool_memory_ours(&pool->memory) + stats.spilled + stats.asleep,
                                   stats.allocated + stats.cached + stats.pending);
   return stats;
 }

@@ -7,6 +7,15 @@
 /* Everything but device_free and available, which are slow to read. */
 unipool_stats unipool_stats_gather(const unipool_pool_state *pool);
 
+/* What lies in the regions that sleep: live blocks as requested, and freed ones. Needs no scope. */
+typedef struct unipool_asleep {
+  uint64_t live;
+  uint64_t in_graphs;
+  uint64_t idle;
+} unipool_asleep;
+
+unipool_asleep unipool_stats_asleep(const unipool_pool_state *pool);
+
 /* From gathered figures and device_free. Needs no scope. */
 uint64_t unipool_stats_available(unipool_pool_state *pool, const unipool_stats *stats);
 

@@ -157,10 +157,27 @@ static const char *distributed_job(void) {
   return getenv("RAY_RAYLET_PID") ? "this is a Ray worker" : named_job;
 }
 
-CUresult unipool_memory_use_pages(unipool_memory *memory, const char *why) {
+static CUresult prepare_pages(const unipool_memory *memory, unipool_pages *pages) {
   /* Views get the addresses that a pool would. */
   size_t slots_per_page = unipool_max(2 * (largest_pool(memory->total) / memory->total), 1);
-  CUresult result = unipool_pages_init(&memory->pages, memory->device->ordinal, slots_per_page);
+  return unipool_pages_init(pages, memory->device->ordinal, slots_per_page);
+}
+
+CUresult unipool_memory_add_regions(unipool_memory *memory, int last) {
+  if (!memory->regions && !(memory->regions = calloc(UNIPOOL_REGIONS, sizeof *memory->regions)))
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  for (; memory->last_region < last; memory->last_region++) {
+    unipool_pages *pages = &memory->regions[memory->last_region + 1];
+    CUresult result = prepare_pages(memory, pages);
+    if (result) return result;
+    pages->peers = memory->pages.peers;
+    pages->views_made = (uint64_t)(memory->last_region + 1) << UNIPOOL_VIEW_REGION_SHIFT;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult unipool_memory_use_pages(unipool_memory *memory, const char *why) {
+  CUresult result = prepare_pages(memory, &memory->pages);
   if (result) return result;
   /* A stream cache's later frees would keep what it has confined in the pool from ever being old.
    */

@@ -11,6 +11,9 @@ unipool_status unipool_memory_open(unipool_memory *memory, const unipool_device 
  * Needs a scope, and the slow path's lock once the pool has started. */
 CUresult unipool_memory_use_pages(unipool_memory *memory, const char *why);
 
+/* Makes room for the regions up to that number. It fails, and needs, the same. */
+CUresult unipool_memory_add_regions(unipool_memory *memory, int last);
+
 const char *unipool_memory_source_name(const unipool_memory *memory);
 
 /* Tests confinement on a temporary pool, and sets `confines`. Needs a scope, and free memory. */

@@ -54,14 +54,17 @@ void unipool_confined_release(unipool_memory *memory, unipool_confined *confined
   unipool_memory_allow_reuse(memory, UNIPOOL_ANY_REUSE);
 }
 
-uint64_t unipool_confined_growth(const unipool_memory *memory, unipool_totals totals, size_t size,
-                                 const unipool_confined *own) {
+uint64_t unipool_confined_growth(const unipool_memory *memory, unipool_totals totals,
+                                 const unipool_segment *segment, const unipool_confined *own) {
   uint64_t withheld = 0;
   for (int index = 0; index < UNIPOOL_PRIVATE_STREAMS; index++)
     withheld += &memory->confined[index] == own ? 0 : memory->confined[index].unfinished;
-  if (!unipool_memory_is_mapped(memory))
-    return unipool_excess(size, unipool_excess(totals.reserved - totals.used, withheld));
+  unipool_totals regions = unipool_memory_in_regions(memory);
+  withheld += regions.reserved - regions.used;
+  if (!segment->region && !unipool_memory_is_mapped(memory))
+    return unipool_excess(segment->size, unipool_excess(totals.reserved - totals.used, withheld));
+  const unipool_pages *pages = unipool_memory_pages(memory, segment->region);
   int stream = own ? (int)(own - memory->confined) : UNIPOOL_ANY_STREAM;
-  return unipool_excess(unipool_mapped_growth(&memory->pages, size, stream),
+  return unipool_excess(unipool_mapped_growth(pages, segment->size, stream),
                         unipool_memory_idle_in_pools(memory));
 }

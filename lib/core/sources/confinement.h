@@ -25,7 +25,7 @@ void unipool_confined_note_taken(unipool_confined *confined, size_t size);
 void unipool_confined_release(unipool_memory *memory, unipool_confined *confined, uint64_t before);
 
 /* At least this much of a segment would have to come from the device. `own` may be NULL. */
-uint64_t unipool_confined_growth(const unipool_memory *memory, unipool_totals totals, size_t size,
-                                 const unipool_confined *own);
+uint64_t unipool_confined_growth(const unipool_memory *memory, unipool_totals totals,
+                                 const unipool_segment *segment, const unipool_confined *own);
 
 #endif /* UNIPOOL_CORE_SOURCES_CONFINEMENT_H_ */

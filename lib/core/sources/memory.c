@@ -31,14 +31,27 @@ static uint64_t outside_pages(const unipool_memory *memory) {
   return unipool_excess(memory->in_segments, memory->pages.in_segments);
 }
 
+unipool_totals unipool_memory_in_regions(const unipool_memory *memory) {
+  unipool_totals sum = {0};
+  for (int region = memory->last_region; region; region--) {
+    const unipool_pages *pages = &memory->regions[region];
+    if (pages->asleep) continue;
+    uint64_t used = pages->in_segments;
+    sum.reserved += unipool_max(pages->bytes, used);
+    sum.used += used;
+  }
+  return sum;
+}
+
 unipool_totals unipool_memory_totals(const unipool_memory *memory) {
   unipool_totals own = unipool_pool_totals(memory->pool, outside_pages(memory));
   unipool_totals default_pool = unipool_pool_totals(memory->default_pool, 0);
   uint64_t plain = memory->plain;
   uint64_t in_pages = memory->pages.in_segments;
-  return (unipool_totals){
-      own.reserved + default_pool.reserved + plain + unipool_max(memory->pages.bytes, in_pages),
-      own.used + default_pool.used + plain + in_pages};
+  unipool_totals regions = unipool_memory_in_regions(memory);
+  return (unipool_totals){own.reserved + default_pool.reserved + regions.reserved + plain +
+                              unipool_max(memory->pages.bytes, in_pages),
+                          own.used + default_pool.used + regions.used + plain + in_pages};
 }
 
 uint64_t unipool_memory_reserved(const unipool_memory *memory) {
@@ -54,7 +67,7 @@ uint64_t unipool_memory_idle_in_pools(const unipool_memory *memory) {
 }
 
 void unipool_memory_note_peaks(unipool_memory *memory) {
-  if (!memory->plain && !memory->pages.bytes &&
+  if (!memory->plain && !memory->pages.bytes && !memory->last_region &&
       !unipool_pool_counter(memory->default_pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0))
     return;
   unipool_totals totals = unipool_memory_totals(memory);
@@ -138,7 +151,11 @@ CUresult unipool_memory_sync_own_stream(const unipool_memory *memory) {
 
 unipool_status unipool_memory_trim(unipool_memory *memory, uint64_t keep) {
   CUresult result = CUDA_SUCCESS;
-  if (memory->pool) {
+  for (int region = memory->last_region; region && !result; region--) {
+    if (!memory->regions[region].asleep) result = unipool_pages_trim(&memory->regions[region], 0);
+  }
+  keep = unipool_excess(keep, unipool_memory_in_regions(memory).reserved);
+  if (!result && memory->pool) {
     unipool_memory_sync_own_stream(memory);
     result = unipool_cuda.pool_trim(memory->pool, unipool_excess(keep, memory->pages.bytes));
   }
@@ -154,6 +171,8 @@ CUresult unipool_memory_open_to_peer(unipool_memory *memory, int peer) {
   CUmemAccessDesc access = {{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = peer},
                             CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   CUresult result = unipool_pages_open_to(&memory->pages, peer);
+  for (int region = memory->last_region; region && !result; region--)
+    result = unipool_pages_open_to(&memory->regions[region], peer);
   if (result || !memory->pool || memory->managed) return result;
   return unipool_cuda.pool_set_access(memory->pool, &access, 1);
 }

@@ -31,6 +31,8 @@ typedef struct unipool_memory {
    * and shrinks as that grows. */
   CUmemoryPool default_pool;
   unipool_pages pages;
+  unipool_pages *regions; /* by number, up to `last_region` */
+  atomic_int last_region;
   _Atomic uint64_t in_segments; /* bytes */
   _Atomic uint64_t in_segments_peak;
   _Atomic uint64_t spilled;
@@ -66,6 +68,14 @@ static inline bool unipool_memory_is_pooled(const unipool_memory *memory) {
   return !UNIPOOL_PEEK(memory->source)->free_waits;
 }
 
+static inline const unipool_pages *unipool_memory_pages(const unipool_memory *memory, int region) {
+  return region ? &memory->regions[region] : &memory->pages;
+}
+
+static inline bool unipool_memory_sleeps(const unipool_memory *memory, int region) {
+  return region && memory->regions[region].asleep;
+}
+
 /* Frees pool memory that has no record, so that only a retry can avoid a leak. */
 void unipool_pool_discard(CUdeviceptr address, CUstream stream);
 
@@ -82,9 +92,15 @@ unipool_totals unipool_memory_totals(const unipool_memory *memory);
 uint64_t unipool_memory_reserved(const unipool_memory *memory);
 /* What the driver's pools hold and nobody uses, released or not. */
 uint64_t unipool_memory_idle_in_pools(const unipool_memory *memory);
+/* The part of the totals that is in regions. Needs no scope. */
+unipool_totals unipool_memory_in_regions(const unipool_memory *memory);
+/* The part of `used` that we know of. */
+static inline uint64_t unipool_memory_ours(const unipool_memory *memory) {
+  return memory->in_segments + memory->plain + unipool_memory_in_regions(memory).used;
+}
 /* The part of `used` that was taken from the driver's pool without us. */
 static inline uint64_t unipool_memory_outside(const unipool_memory *memory, unipool_totals totals) {
-  return unipool_excess(totals.used, memory->in_segments + memory->plain);
+  return unipool_excess(totals.used, unipool_memory_ours(memory));
 }
 
 /* The driver keeps the peaks of each pool alone, so call this after growth beside other memory. */

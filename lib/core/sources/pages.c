@@ -53,6 +53,31 @@ static CUresult allow(CUdeviceptr address, size_t size, uint64_t devices) {
   return result;
 }
 
+static CUresult allow_mapped(const unipool_view *view, uint64_t devices) {
+  CUresult result = CUDA_SUCCESS;
+  for (size_t start = view->unmapped, end; start < view->length && !result; start = end + 1) {
+    for (end = start; end < view->length && view->slots[end];) end++;
+    if (end > start) result = allow(address_of(view, start), (end - start) * UNIPOOL_PAGE, devices);
+  }
+  return result;
+}
+
+static uint64_t devices_of(const unipool_pages *pages) {
+  return pages->peers | unipool_device_bit(pages->properties.location.id);
+}
+
+static CUresult unmap_slot(const unipool_view *view, size_t slot) {
+  return view->slots[slot] && slot >= view->unmapped
+             ? unipool_cuda.unmap(address_of(view, slot), UNIPOOL_PAGE)
+             : CUDA_SUCCESS;
+}
+
+static CUresult return_page(unipool_page *page) {
+  CUresult result = page->absent ? CUDA_SUCCESS : unipool_cuda.page_release(page->handle);
+  page->absent = !result;
+  return result;
+}
+
 /* Unmaps the view's pages that are leaving, or all of them, and deletes it once it has none. What a
  * failed call leaves behind is still recorded, for the next trim. */
 static CUresult unmap(unipool_view **link, bool all) {
@@ -62,7 +87,7 @@ static CUresult unmap(unipool_view **link, bool all) {
     const unipool_page *page = view->slots[slot];
     remains |= page && !all && !page->leaving;
     if (!page || !(all || page->leaving)) continue;
-    CUresult result = unipool_cuda.unmap(address_of(view, slot), UNIPOOL_PAGE);
+    CUresult result = unmap_slot(view, slot);
     if (result) return result;
     view->slots[slot] = NULL;
   }
@@ -93,8 +118,7 @@ CUresult unipool_pages_map(unipool_pages *pages, unipool_page *const *chosen, si
     if (result) break;
     view->slots[slot] = chosen[slot];
   }
-  uint64_t devices = pages->peers | unipool_device_bit(pages->properties.location.id);
-  if (!result) result = allow(view->address, count * UNIPOOL_PAGE, devices);
+  if (!result) result = allow_mapped(view, devices_of(pages));
   view->accessible = !result;
   *made = result ? NULL : view;
   if (result) unmap(link, true);
@@ -132,7 +156,7 @@ CUresult unipool_pages_trim(unipool_pages *pages, uint64_t keep) {
     unipool_page *page = *link;
     if (!page->leaving) {
       link = &page->next;
-    } else if (!(result = unipool_cuda.page_release(page->handle))) {
+    } else if (!(result = return_page(page))) {
       *link = page->next;
       pages->bytes -= UNIPOOL_PAGE;
       free(page);
@@ -142,14 +166,53 @@ CUresult unipool_pages_trim(unipool_pages *pages, uint64_t keep) {
   return result;
 }
 
+CUresult unipool_pages_vacate(unipool_pages *pages) {
+  CUresult result = CUDA_SUCCESS;
+  for (unipool_view **link = &pages->views; *link && !result;) {
+    unipool_view *view = *link;
+    while (view->unmapped < view->length && !(result = unmap_slot(view, view->unmapped)))
+      view->unmapped++;
+    if (!result && !view->taken) {
+      result = unmap(link, true);
+    } else {
+      link = &view->next;
+    }
+  }
+  for (unipool_page *page = pages->all; page && !result; page = page->next)
+    result = return_page(page);
+  return result;
+}
+
+static CUresult map_again(unipool_view *view) {
+  for (; view->unmapped; view->unmapped--) {
+    size_t slot = view->unmapped - 1;
+    const unipool_page *page = view->slots[slot];
+    if (!page) continue;
+    CUresult result = unipool_cuda.map(address_of(view, slot), UNIPOOL_PAGE, 0, page->handle, 0);
+    if (result) return result;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult unipool_pages_restore(unipool_pages *pages) {
+  CUresult result = CUDA_SUCCESS;
+  for (unipool_page *page = pages->all; page && !result; page = page->next) {
+    if (page->absent)
+      result = unipool_cuda.page_create(&page->handle, UNIPOOL_PAGE, &pages->properties, 0);
+    page->absent = result;
+  }
+  for (unipool_view *view = pages->views; view && !result; view = view->next) {
+    result = map_again(view);
+    if (!result) result = allow_mapped(view, devices_of(pages));
+  }
+  return result;
+}
+
 CUresult unipool_pages_open_to(unipool_pages *pages, int peer) {
   uint64_t added = unipool_device_bit(peer) & ~pages->peers;
   CUresult result = CUDA_SUCCESS;
-  for (const unipool_view *view = pages->views; view && added; view = view->next) {
-    for (size_t slot = 0; slot < view->length && !result; slot++) {
-      if (view->slots[slot]) result = allow(address_of(view, slot), UNIPOOL_PAGE, added);
-    }
-  }
+  for (const unipool_view *view = pages->views; view && !result; view = view->next)
+    result = allow_mapped(view, added);
   if (!result) pages->peers |= added;
   return result;
 }

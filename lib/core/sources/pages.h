@@ -14,8 +14,14 @@ typedef struct unipool_page {
     uint64_t freed_at;
   } confined[UNIPOOL_PRIVATE_STREAMS];
   CUmemGenericAllocationHandle handle;
+  bool absent;  /* its region sleeps, and it has no handle */
   bool leaving; /* in a trim */
+  bool copied;
+  void *copy; /* on the host, while its region sleeps */
 } unipool_page;
+
+/* The top byte of a view's number is its region's. */
+enum { UNIPOOL_VIEW_REGION_SHIFT = 56 };
 
 /* A range of addresses, with a different page in each slot. */
 typedef struct unipool_view {
@@ -25,6 +31,7 @@ typedef struct unipool_view {
   size_t taken;    /* units, by the segments that lie in it */
   CUdeviceptr address;
   uint64_t freed_at;     /* a stamp: all work on its former segments was queued before this */
+  size_t unmapped;       /* the first so many slots, while its region sleeps */
   bool accessible;       /* false if it could not be completed */
   unipool_page *slots[]; /* NULL where a page has been trimmed */
 } unipool_view;
@@ -41,6 +48,8 @@ typedef struct unipool_pages {
   /* These may be read at any time. */
   _Atomic uint64_t bytes;
   _Atomic uint64_t in_segments;
+  /* The regions' feature has the pages and views to itself. They are in no total. */
+  atomic_bool asleep;
 } unipool_pages;
 
 /* CUDA_ERROR_NOT_SUPPORTED if the device cannot map pages. */
@@ -59,6 +68,12 @@ void unipool_pages_retire_views(unipool_pages *pages, uint64_t passed);
 
 /* Returns wholly released pages to the device, while at least `keep` bytes remain. */
 CUresult unipool_pages_trim(unipool_pages *pages, uint64_t keep);
+
+/* Unmaps every view and returns every page to the device. Only empty views lose their addresses. */
+CUresult unipool_pages_vacate(unipool_pages *pages);
+
+/* Undoes that, but for the contents. After a failure, either may be called again. */
+CUresult unipool_pages_restore(unipool_pages *pages);
 
 /* Gives a device access to every view, now and later. */
 CUresult unipool_pages_open_to(unipool_pages *pages, int peer);

@@ -54,15 +54,19 @@ static int index_of(const unipool_memory *memory, CUstream stream) {
   return index;
 }
 
-static CUresult allocate_mapped(unipool_memory *memory, unipool_segment *segment, CUstream stream) {
-  int index = index_of(memory, stream);
+static CUresult allocate_in(unipool_memory *memory, unipool_pages *pages, unipool_segment *segment,
+                            int index) {
   const CUmemoryPool pools[] = {memory->pool, memory->default_pool};
   for (int each = 0; each < 2; each++) {
     unipool_totals other = unipool_pool_totals(pools[each], 0);
     if (has_idle_granule(other))
-      draw_on(pools[each], other, unipool_mapped_growth(&memory->pages, segment->size, index));
+      draw_on(pools[each], other, unipool_mapped_growth(pages, segment->size, index));
   }
-  CUresult result = unipool_mapped_allocate(&memory->pages, segment, index);
+  return unipool_mapped_allocate(pages, segment, index);
+}
+
+static CUresult allocate_mapped(unipool_memory *memory, unipool_segment *segment, CUstream stream) {
+  CUresult result = allocate_in(memory, &memory->pages, segment, index_of(memory, stream));
   return result ? result : count_from_driver(memory, segment, segment->address);
 }
 
@@ -82,6 +86,32 @@ static CUresult free_mapped(unipool_memory *memory, const unipool_segment *segme
 }
 
 const unipool_source unipool_mapped_source = {allocate_mapped, free_mapped, place_mapped};
+
+/* A region's pages. Nothing is confined there, and its segments are not in `in_segments`. */
+
+static CUresult allocate_in_region(unipool_memory *memory, unipool_segment *segment,
+                                   CUstream stream) {
+  (void)stream;
+  unipool_pages *pages = &memory->regions[segment->region];
+  CUresult result = allocate_in(memory, pages, segment, UNIPOOL_ANY_STREAM);
+  unipool_memory_note_peaks(memory);
+  return result;
+}
+
+static bool place_in_region(unipool_memory *memory, unipool_segment *segment, CUstream stream) {
+  (void)stream;
+  unipool_pages *pages = &memory->regions[segment->region];
+  return !pages->asleep && unipool_mapped_place(pages, segment, UNIPOOL_ANY_STREAM);
+}
+
+static CUresult free_in_region(unipool_memory *memory, const unipool_segment *segment,
+                               CUstream stream) {
+  (void)stream;
+  unipool_mapped_free(&memory->regions[segment->region], segment, UNIPOOL_ANY_STREAM, 0);
+  return CUDA_SUCCESS;
+}
+
+const unipool_source unipool_region_source = {allocate_in_region, free_in_region, place_in_region};
 
 /* Plain memory */
 

@@ -29,6 +29,7 @@ typedef struct unipool_segment {
   atomic_bool in_a_capture;
   /* The driver never trims memory that was exported, so we keep it for reuse. */
   atomic_bool exported;
+  int region;
   void *handle; /* its source's own */
 } unipool_segment;
 
@@ -49,6 +50,7 @@ typedef struct unipool_source {
 
 extern const unipool_source unipool_pool_source;   /* the cudaMemPool_t */
 extern const unipool_source unipool_mapped_source; /* cuMemCreate and cuMemMap */
+extern const unipool_source unipool_region_source; /* the same, in the region's own pages */
 extern const unipool_source unipool_plain_source;  /* cuMemAlloc or cuMemAllocManaged */
 /* It has no functions: the user of such memory allocates and frees it, and we only count it. */
 extern const unipool_source unipool_counted_source;

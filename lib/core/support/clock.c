@@ -22,7 +22,7 @@ uint64_t unipool_deadline(uint64_t longest) {
   return now + unipool_min(unipool_min(wait, longest), UINT64_MAX - now);
 }
 
-void unipool_sleep(uint64_t nanoseconds) {
+void unipool_sleep_for(uint64_t nanoseconds) {
   UNIPOOL_ASSERT_MAY_WAIT();
   nanosleep(&(struct timespec){(time_t)(nanoseconds / UNIPOOL_SECOND),
                                (long)(nanoseconds % UNIPOOL_SECOND)},
@@ -40,7 +40,7 @@ bool unipool_pause(uint64_t start, uint64_t deadline) {
     }
   } else {
     uint64_t pause = unipool_max(unipool_min(waited / 256, UNIPOOL_TICK), UNIPOOL_SHORTEST_SLEEP);
-    unipool_sleep(unipool_min(pause, deadline - now));
+    unipool_sleep_for(unipool_min(pause, deadline - now));
   }
   return true;
 }

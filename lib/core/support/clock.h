@@ -15,7 +15,7 @@ uint64_t unipool_now(void);
 /* The `wait` option from now, but no more than `longest`. */
 uint64_t unipool_deadline(uint64_t longest);
 
-void unipool_sleep(uint64_t nanoseconds);
+void unipool_sleep_for(uint64_t nanoseconds);
 
 /* Pauses between two polls of a wait that began at `start`. False once the deadline has passed. */
 bool unipool_pause(uint64_t start, uint64_t deadline);

@@ -8,8 +8,8 @@
 #include "lib/core/support/numbers.h"
 
 /* A thread takes locks only in this order. The options, the owners' names, the trace file and the
- * profile each have one more, under which nothing else is called. The locks of the tags and of the
- * borrowers come before all of these. */
+ * profile each have one more, under which nothing else is called. The locks of the regions, the
+ * tags and the borrowers come before all of these. */
 typedef enum unipool_rank {
   UNIPOOL_RANK_POOL_START,
   UNIPOOL_RANK_SLOW_PATH, /* one thread calls the driver's pool; a free only tries it */

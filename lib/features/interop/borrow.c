@@ -143,7 +143,8 @@ static bool cover_caches(unipool_pool_state *pool, unipool_block *block, unipool
   bool found = false;
   for (int index = 1, count = pool->caches.in_use; index < count; index++) {
     /* With this owner's part taken out, what is left of its own key is the stream's handle. */
-    uint64_t key = unipool_cache_key(UNIPOOL_PEEK(pool->caches.keys[index]), borrower);
+    uint64_t key = unipool_cache_key(
+        unipool_key_without_region(UNIPOOL_PEEK(pool->caches.keys[index])), borrower);
     if (key >= unipool_cache_key(0, 1)) continue;
     if (!key || key % 2 || !cover(pool, block, (unipool_stream)key)) return false;
     found = true;
@@ -157,7 +158,7 @@ static bool find_own(unipool_stream_view *own, unipool_pool_state *pool, unipool
   unipool_stream_cache *cache = block->cache;
   unipool_cache_lock(cache);
   bool permanent = cache->permanent && cache->epoch == block->epoch;
-  uint64_t key = cache->key;
+  uint64_t key = unipool_key_without_region(cache->key);
   unipool_cache_unlock(cache);
   unipool_owner owner = UNIPOOL_PEEK(block->owner);
   return stream != CU_STREAM_PER_THREAD &&

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "lib/core/api/inspect.h"
-#include "lib/core/policy/pool.h"
+#include "lib/core/policy/features.h"
 #include "lib/core/sources/choice.h"
 #include "lib/core/support/message.h"
 #include "lib/core/support/options.h"
@@ -84,7 +84,7 @@ static unipool_status export_segment(unipool_pool_state *pool, unipool_segment *
 /* It only names the block's pages. A receiver asks for their descriptors when it maps them. */
 static unipool_status export_pages(const unipool_pool_state *pool, const unipool_segment *segment,
                                    unipool_block_info block, unipool_export *exported) {
-  if (!pool->memory.pages.properties.requestedHandleTypes) {
+  if (!unipool_memory_pages(&pool->memory, segment->region)->properties.requestedHandleTypes) {
     return unipool_fail(UNIPOOL_UNSUPPORTED,
                         "device %d cannot export mapped pages; set UNIPOOL_POOL=plain",
                         block.device);
@@ -104,7 +104,11 @@ unipool_status unipool_adapter_export(const void *address, unipool_export *expor
   if (!claimed) return unipool_fail(UNIPOOL_INVALID_POINTER, "the memory is not unipool's");
   unipool_segment *segment = claimed->segment;
   unipool_block_info block = unipool_block_describe(claimed);
+  const unipool_memory *memory = &unipool_pool_numbered(block.device)->memory;
+  bool asleep = unipool_memory_sleeps(memory, segment->region);
+  if (segment->region && !asleep) claimed->sent = claimed->needs_marker = true;
   unipool_block_publish(claimed);
+  if (asleep) return unipool_features.regions.refuse(segment->region);
   unipool_pool_state *pool = unipool_pool_started(block.device);
   if (!pool) return unipool_fail(UNIPOOL_INVALID_POINTER, "the memory is not a device's");
   if (segment->source->spills) {
@@ -119,7 +123,7 @@ unipool_status unipool_adapter_export(const void *address, unipool_export *expor
   *exported = (unipool_export){.device = block.device};
   memcpy(exported->gpu, &gpu, sizeof gpu);
   *descriptor = -1;
-  return segment->source == &unipool_mapped_source
+  return segment->source == &unipool_mapped_source || segment->region
              ? export_pages(pool, segment, block, exported)
              : export_segment(pool, segment, exported, descriptor);
 }

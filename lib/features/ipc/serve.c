@@ -31,9 +31,12 @@ static void close_in_child(void) {
 
 static void follow_forks(void) { pthread_atfork(take_lock, leave_lock, close_in_child); }
 
-static CUresult export_pages(const unipool_pages *pages, const unipool_page_request *request,
+static CUresult export_pages(const unipool_memory *memory, const unipool_page_request *request,
                              unipool_page_answer *answer) {
-  const unipool_view *view = pages->views;
+  int region = (int)(request->view >> UNIPOOL_VIEW_REGION_SHIFT);
+  if (region > memory->last_region || unipool_memory_sleeps(memory, region))
+    return CUDA_ERROR_INVALID_VALUE;
+  const unipool_view *view = unipool_memory_pages(memory, region)->views;
   while (view && view->number != request->view) view = view->next;
   if (!view || request->count > UNIPOOL_PAGES_AT_A_TIME ||
       request->count > unipool_excess(view->length, request->slot))
@@ -58,7 +61,7 @@ static bool answer_request(int socket, const unipool_page_request *request) {
   unipool_page_answer answer = {0};
   unipool_slow_path_lock(pool);
   take_lock();
-  answer.result = (int)export_pages(&pool->memory.pages, request, &answer);
+  answer.result = (int)export_pages(&pool->memory, request, &answer);
   bool sent = unipool_channel_answer(socket, &answer);
   unipool_page_answer_close(&answer);
   leave_lock();

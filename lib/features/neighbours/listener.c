@@ -39,7 +39,7 @@ static uint64_t reserve_of(const unipool_pool_state *pool) {
 
 /* After a reset, the driver cannot be asked, and our segments are all that is known. */
 static unipool_totals totals_of(unipool_pool_state *pool) {
-  uint64_t ours = pool->memory.in_segments + pool->memory.plain;
+  uint64_t ours = unipool_memory_ours(&pool->memory);
   unipool_scope scope;
   if (!unipool_background_enter(pool, &scope)) return (unipool_totals){ours, ours};
   unipool_collect(pool, false);
@@ -54,6 +54,7 @@ static void fill_report(unipool_pool_state *pool, unipool_report *report) {
   report->protocol = UNIPOOL_PROTOCOL;
   report->held = totals.reserved;
   report->idle = unipool_stats_idle(pool, totals);
+  report->asleep = unipool_stats_asleep(pool).live;
   report->reserve = reserve_of(pool);
   report->limit = pool->settings.limit;
   report->refuses = unipool_memory_is_pooled(&pool->memory) && !unipool_consents_to_give();
@@ -176,7 +177,7 @@ static void *run(void *argument) {
     /* The program has closed our descriptor, and may use its number for something else. */
     if (self->sockets[0].revents & ~POLLIN) return NULL;
     /* Out of descriptors, the socket stays ready, and must not be polled in a tight loop. */
-    if (self->sockets[0].revents && !accept_caller(self)) unipool_sleep(UNIPOOL_TICK);
+    if (self->sockets[0].revents && !accept_caller(self)) unipool_sleep_for(UNIPOOL_TICK);
     if (!unipool_background_begin()) return NULL;
     next = serve(self);
     unipool_background_end();

@@ -40,6 +40,7 @@ typedef struct unipool_report {
   uint64_t reserve;
   uint64_t limit;
   uint64_t refuses; /* it would trim only for `unipool trim` */
+  uint64_t asleep;  /* of the owners' live bytes */
   char program[UNIPOOL_NAME_SIZE];
   struct {
     char name[UNIPOOL_NAME_SIZE];

@@ -20,6 +20,7 @@ typedef struct group {
   unipool_owner owner;
   uint32_t module;
   unipool_kind kind;
+  bool asleep;
 } group;
 
 typedef struct groups {
@@ -43,8 +44,10 @@ static void append(groups *found, group one) {
 
 static void collect(const unipool_block *block, void *found) {
   if (!unipool_block_is_live(block)) return;
+  const unipool_memory *memory = &unipool_pool_numbered(block->device)->memory;
   append(found, (group){UNIPOOL_PEEK(block->requested), 1, UNIPOOL_PEEK(block->site),
-                        UNIPOOL_PEEK(block->owner), 0, UNIPOOL_OTHER});
+                        UNIPOOL_PEEK(block->owner), 0, UNIPOOL_OTHER,
+                        unipool_memory_sleeps(memory, block->segment->region)});
 }
 
 static void collect_entry(const unipool_entry *entry, void *found) {
@@ -71,6 +74,7 @@ static int by_origin(const void *one, const void *other, void *depth) {
   const group *first = one;
   const group *second = other;
   int order = first->owner - second->owner;
+  if (!order) order = first->asleep - second->asleep;
   if (!order) order = (int)first->module - (int)second->module;
   if (!order) order = (int)first->kind - (int)second->kind;
   if (!order) order = (int)unipool_mark_tag(first->mark) - (int)unipool_mark_tag(second->mark);
@@ -103,7 +107,7 @@ static void show(const group *one, int depth, unipool_holder_visitor *visit, voi
   unipool_site chain[UNIPOOL_DEEPEST_SITE];
   unipool_tag_text tag = unipool_tag_read(unipool_mark_tag(one->mark));
   unipool_profile_holder whole = {
-      {unipool_owner_name(one->owner), tag.text, NULL, one->size, one->count},
+      {unipool_owner_name(one->owner), tag.text, NULL, one->size, one->count, one->asleep},
       one->module,
       one->kind};
   const unipool_site **link = &whole.holder.site;
@@ -142,6 +146,7 @@ static void mention(const unipool_holder *holder, void *argument) {
   unipool_message_append("%s %s by %s", (*mentioned)++ ? ";" : " The largest holders:",
                          UNIPOOL_BYTES(holder->size), holder->owner);
   if (*holder->tag) unipool_message_append(" for \"%s\"", holder->tag);
+  if (holder->asleep) unipool_message_append(" (asleep)");
   if (site) unipool_message_append(" at %s:%d in %s", site->file, site->line, site->function);
 }
 
@@ -173,13 +178,17 @@ static void scan_tags(bool *in_use) {
   }
 }
 
-uint32_t unipool_adapter_hold_tag(uint32_t outer, const char *name) {
-  return unipool_tag_hold(outer, name, scan_tags);
+uint32_t unipool_adapter_hold_tag(uint32_t outer, const char *name, int region) {
+  return unipool_tag_hold(outer, name, region, scan_tags);
+}
+
+static void push_region(const char *name, int region) {
+  unipool_marks_push(name, region, scan_tags);
 }
 
 unipool_status unipool_push_tag(const char *name) {
   if (!name || !*name) return unipool_fail(UNIPOOL_INVALID_ARGUMENT, "a tag needs a name");
-  unipool_marks_push(name, scan_tags);
+  push_region(name, UNIPOOL_SAME_REGION);
   return UNIPOOL_OK;
 }
 
@@ -207,4 +216,5 @@ unipool_status unipool_adapter_visit_profile(int device, bool at_peak, int depth
 
 __attribute__((constructor)) static void register_feature(void) {
   unipool_features.profiler.explain = explain;
+  unipool_features.profiler.push_region = push_region;
 }

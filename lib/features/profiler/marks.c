@@ -35,12 +35,16 @@ uint32_t unipool_mark_here(unipool_owner owner) {
   return combine(unipool_owner_name(owner), unipool_option_value(UNIPOOL_OPTION_SITES));
 }
 
-void unipool_marks_push(const char *name, unipool_tag_scan *scan) {
+static int region_here(unipool_owner owner) {
+  return unipool_tag_region(unipool_mark_tag(combine(unipool_owner_name(owner), false)));
+}
+
+void unipool_marks_push(const char *name, int region, unipool_tag_scan *scan) {
   /* Every allocation reads the flag, and a needless write would take it from their caches. */
   if (!UNIPOOL_PEEK(unipool_features.profiler.marking)) unipool_features.profiler.marking = true;
   if (pushed.depth < DEEPEST) {
     uint32_t outer = unipool_mark_tag(combine(NULL, false));
-    pushed.tags[pushed.depth] = (uint16_t)unipool_tag_hold(outer, name, scan);
+    pushed.tags[pushed.depth] = (uint16_t)unipool_tag_hold(outer, name, region, scan);
   }
   pushed.depth++;
 }
@@ -53,4 +57,5 @@ unipool_status unipool_pop_tag(void) {
 
 __attribute__((constructor)) static void register_feature(void) {
   unipool_features.profiler.mark = unipool_mark_here;
+  unipool_features.profiler.region = region_here;
 }

@@ -18,7 +18,7 @@ typedef uint32_t unipool_mark_provider(const char *owner, bool with_site);
 UNIPOOL_API void unipool_adapter_set_mark_provider(unipool_mark_provider *provider);
 
 /* Puts the thread under one more tag, until unipool_pop_tag. */
-void unipool_marks_push(const char *name, unipool_tag_scan *scan);
+void unipool_marks_push(const char *name, int region, unipool_tag_scan *scan);
 
 /* The mark for what this thread allocates now. */
 uint32_t unipool_mark_here(unipool_owner owner);

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -231,9 +232,47 @@ static void sample(unipool_pool_state *pool) {
   pthread_mutex_unlock(&sampling);
 }
 
+typedef struct region_rows {
+  int region;
+  size_t count;
+  size_t capacity;
+  struct region_row {
+    unipool_block_info block;
+    unipool_owner owner;
+    uint32_t mark;
+  } * all;
+} region_rows;
+
+static void collect_row(const unipool_block *block, void *argument) {
+  region_rows *rows = argument;
+  if (block->segment->region != rows->region || !unipool_block_is_live(block)) return;
+  if (rows->count == rows->capacity) {
+    struct region_row *larger = realloc(rows->all, (2 * rows->capacity + 64) * sizeof *larger);
+    if (!larger) return;
+    rows->all = larger;
+    rows->capacity = 2 * rows->capacity + 64;
+  }
+  rows->all[rows->count++] = (struct region_row){
+      unipool_block_describe(block), UNIPOOL_PEEK(block->owner), UNIPOOL_PEEK(block->site)};
+}
+
+/* A row takes the tags' lock, which comes before the heap's. */
+static void write_region(unipool_pool_state *pool, int region, bool asleep) {
+  region_rows rows = {region};
+  unipool_heap_visit(&pool->heap, collect_row, &rows);
+  for (size_t index = 0; index < rows.count; index++) {
+    const struct region_row *row = &rows.all[index];
+    write_row(asleep ? "sleep" : "wake", row->block, unipool_owner_name(row->owner), ",",
+              row->mark);
+  }
+  free(rows.all);
+  sample(pool);
+}
+
 __attribute__((constructor)) static void register_feature(void) {
   unipool_features.profiler.apply_options = follow_option;
   unipool_features.profiler.event = write_event;
+  unipool_features.profiler.region_event = write_region;
   unipool_features.profiler.sample = sample;
   unipool_features.profiler.flush = flush_if_on;
 }

@@ -5,6 +5,7 @@
 // _torch_build.py compiles this folder's .cc files as one translation unit, which is faster and
 // lets calls between them be inlined. So names in their anonymous namespaces must differ.
 #include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/util/ScopeExit.h>
 
 #include "lib/frameworks/torch/ipc.h"
 #include "lib/frameworks/torch/private_pools.h"
@@ -34,7 +35,8 @@ class Allocator final : public Forwarder {
       : Forwarder(native),
         owner_(owner),
         statistics_(native),
-        native_blocks_(native, owner, statistics_),
+        region_segments_(native, owner),
+        native_blocks_(native, owner, region_segments_, statistics_),
         private_pools_(native) {
     // With its caching off, the native allocator would pass even a graph's block to cudaFree.
     caching_ = native->isEnabled();
@@ -49,7 +51,10 @@ class Allocator final : public Forwarder {
 
   c10::DataPtr allocate(size_t size) override {
     DeviceIndex device = current_device();
-    void *ptr = size ? take_on_current_stream(size, device) : nullptr;
+    bool lasting = lasting_blocks_.needs_to_leave_region(__builtin_return_address(0), owner_);
+    void *ptr = !size     ? nullptr
+                : lasting ? take_outside_region(size, device)
+                          : take_on_current_stream(size, device);
     return {ptr, ptr, deleter, cuda(device)};
   }
 
@@ -104,7 +109,9 @@ class Allocator final : public Forwarder {
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t id,
                            PrivatePools::Filter filter) override {
+    bool created = region_segments_.create_if_new(device, id);
     private_pools_.open(device, id, std::move(filter));
+    if (created) native_->releasePool(device, id);
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
@@ -227,9 +234,22 @@ class Allocator final : public Forwarder {
     return take({size, device, handle, lifetime_of(stream, handle), owner_, true});
   }
 
+  // Even in a capture it comes from the core, since the graph's pool lies in the region.
+  C10_NOINLINE void *take_outside_region(size_t size, DeviceIndex device) {
+    check(unipool_push_region(nullptr));
+    auto leave = c10::make_scope_exit(unipool_pop_region);
+    check(unipool_adapter_start(device));
+    CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
+    return take_from_core({size, device, stream, lifetime_of(stream, stream), owner_, true});
+  }
+
   void *take(const unipool_request &request) {
     if (C10_UNLIKELY(!caching_.load(std::memory_order_relaxed) || private_pools_.serve(request)))
       return take_native(request);
+    return take_from_core(request);
+  }
+
+  void *take_from_core(const unipool_request &request) {
     unipool_block_info block = {unipool_adapter_try_alloc(&request), request.size, request.device,
                                 request.stream};
     if (!block.ptr) {
@@ -328,6 +348,8 @@ class Allocator final : public Forwarder {
   std::atomic<bool> tracked_{false};
   std::array<std::atomic<bool>, UNIPOOL_MAX_DEVICES> fraction_read_{};
   Statistics statistics_;
+  RegionSegments region_segments_;
+  LastingBlocks lasting_blocks_;
   NativeBlocks native_blocks_;
   Ipc ipc_;
   PrivatePools private_pools_;
@@ -363,6 +385,10 @@ extern "C" UNIPOOL_API void unipool_torch_python_has_exported(bool exported) {
 
 extern "C" UNIPOOL_API unipool_status unipool_torch_close_failed_capture() {
   return guarded([] { instance->close_failed_capture(); });
+}
+
+extern "C" UNIPOOL_API void unipool_torch_python_registers_generators(bool registers) {
+  LastingBlocks::registering_generators = registers;
 }
 
 extern "C" UNIPOOL_API void unipool_torch_python_is_looking(bool looking) {

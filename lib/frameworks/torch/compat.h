@@ -52,16 +52,50 @@ inline TraceEntry make_entry(TraceEntry::Action action, DeviceIndex device, size
 #endif
 }
 
+// Creates a private pool with one user, whose segments come from `source`. False before 2.8.
+inline bool create_pool([[maybe_unused]] CUDAAllocator *native, [[maybe_unused]] DeviceIndex device,
+                        [[maybe_unused]] MempoolId_t id, [[maybe_unused]] CUDAAllocator &source) {
+#if TORCH_MINOR >= 11
+  native->createOrIncrefPool(device, id, {&source, [](CUDAAllocator *) {}});
+#elif TORCH_MINOR >= 8
+  native->createOrIncrefPool(device, id, &source);
+#endif
+  return TORCH_MINOR >= 8;
+}
+
 #define UNIPOOL_FORWARD(result, method, parameters, arguments) \
   result method parameters override { return native_->method arguments; }
 
-// Passes on to the native allocator, which is PyTorch's own, the calls that unipool has no part in.
-// Where it has one and the signature varies by version, the subclass overrides a protected hook.
+// Passes each call to the native allocator, which is PyTorch's own. A subclass overrides the calls
+// that it serves itself. Where a signature varies by version, it overrides a protected hook.
 class Forwarder : public CUDAAllocator {
  public:
   explicit Forwarder(CUDAAllocator *native) : native_(native) {}
 
   // clang-format off
+  UNIPOOL_FORWARD(std::string, name, (), ())
+  UNIPOOL_FORWARD(c10::DataPtr, allocate, (size_t n), (n))
+  UNIPOOL_FORWARD(void, recordStream, (const c10::DataPtr &data, c10::cuda::CUDAStream stream), (data, stream))
+  UNIPOOL_FORWARD(void, enable, (bool value), (value))
+  UNIPOOL_FORWARD(bool, isEnabled, () const, ())
+  UNIPOOL_FORWARD(void, setMemoryFraction, (double fraction, DeviceIndex d), (fraction, d))
+  UNIPOOL_FORWARD(void, cacheInfo, (DeviceIndex d, size_t *largest), (d, largest))
+  UNIPOOL_FORWARD(void *, getBaseAllocation, (void *ptr, size_t *size), (ptr, size))
+  UNIPOOL_FORWARD(DeviceStats, getDeviceStats, (DeviceIndex d), (d))
+  UNIPOOL_FORWARD(void, resetAccumulatedStats, (DeviceIndex d), (d))
+  UNIPOOL_FORWARD(void, resetPeakStats, (DeviceIndex d), (d))
+  UNIPOOL_FORWARD(void, beginAllocateToPool,
+                  (DeviceIndex d, MempoolId_t id, std::function<bool(cudaStream_t)> filter), (d, id, std::move(filter)))
+  UNIPOOL_FORWARD(void, endAllocateToPool, (DeviceIndex d, MempoolId_t id), (d, id))
+  UNIPOOL_FORWARD(CheckpointDelta, setCheckpointPoolState,
+                  (DeviceIndex d, std::shared_ptr<AllocatorState> state), (d, std::move(state)))
+  UNIPOOL_FORWARD(ShareableHandle, shareIpcHandle, (void *ptr), (ptr))
+  UNIPOOL_FORWARD(void, attachOutOfMemoryObserver, (OutOfMemoryObserver observer), (std::move(observer)))
+  UNIPOOL_FORWARD(void, attachAllocatorTraceTracker, (AllocatorTraceTracker tracker), (std::move(tracker)))
+  UNIPOOL_FORWARD(void, enablePeerAccess, (DeviceIndex d, DeviceIndex peer), (d, peer))
+  UNIPOOL_FORWARD(cudaError_t, memcpyAsync,
+                  (void *to, int to_device, const void *from, int from_device, size_t n, cudaStream_t stream, bool peers),
+                  (to, to_device, from, from_device, n, stream, peers))
   UNIPOOL_FORWARD(void, init, (int devices), (devices))
   UNIPOOL_FORWARD(bool, initialized, (), ())
   UNIPOOL_FORWARD(double, getMemoryFraction, (DeviceIndex d), (d))
@@ -199,11 +233,11 @@ class Forwarder : public CUDAAllocator {
 #endif
 
  protected:
-  virtual void add_pool_blocks(SnapshotInfo &, bool with_traces) = 0;
-  virtual void set_history(const HistorySettings &) = 0;
-  virtual void trim_pool() = 0;
-  virtual void set_use_on_oom(DeviceIndex, MempoolId_t, bool use) = 0;
-  virtual Context context_of(const void *) = 0;
+  virtual void add_pool_blocks(SnapshotInfo &, bool /*with_traces*/) {}
+  virtual void set_history(const HistorySettings &) {}
+  virtual void trim_pool() {}
+  virtual void set_use_on_oom(DeviceIndex, MempoolId_t, bool /*use*/) {}
+  virtual Context context_of(const void *) { return nullptr; }
 
   CUDAAllocator *const native_;
 };

@@ -3,7 +3,7 @@
 namespace unipool {
 
 void *NativeBlocks::take(const unipool_request &request) {
-  void *ptr = plain_segments_.take(request);
+  void *ptr = region_segments_.provide_for(request, [&] { return plain_segments_.take(request); });
   statistics_.native_changed(request.device);
   return ptr;
 }

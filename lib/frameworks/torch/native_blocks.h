@@ -5,6 +5,7 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "lib/frameworks/torch/regions.h"
 #include "lib/frameworks/torch/segments.h"
 #include "lib/frameworks/torch/statistics.h"
 
@@ -12,8 +13,12 @@ namespace unipool {
 
 class NativeBlocks {
  public:
-  NativeBlocks(CUDAAllocator *native, unipool_owner owner, Statistics &statistics)
-      : native_(native), plain_segments_(native, owner), statistics_(statistics) {}
+  NativeBlocks(CUDAAllocator *native, unipool_owner owner, RegionSegments &region_segments,
+               Statistics &statistics)
+      : native_(native),
+        plain_segments_(native, owner),
+        region_segments_(region_segments),
+        statistics_(statistics) {}
 
   void *take(const unipool_request &request);
 
@@ -32,6 +37,7 @@ class NativeBlocks {
  private:
   CUDAAllocator *const native_;
   PlainSegments plain_segments_;
+  RegionSegments &region_segments_;
   Statistics &statistics_;
   std::mutex lock_;
   std::unordered_set<void *> uncached_;

@@ -100,7 +100,7 @@ void add_tensors(SnapshotInfo &info, unipool_owner owner, History &history) {
   using Blocks = std::vector<unipool_block_info>;
   Blocks blocks;
   auto collect = [&](const unipool_extent &extent) {
-    // A block with no stream is a CPU tensor in managed memory.
+    // A block with no stream is a CPU tensor in managed memory, or a graph's segment in a region.
     if (extent.live && extent.owner == owner && !extent.plain &&
         extent.block.stream != UNIPOOL_NO_STREAM)
       blocks.push_back(extent.block);

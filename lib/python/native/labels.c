@@ -33,11 +33,12 @@ PyObject *labels_new(PyObject *module, PyObject *arguments) {
   (void)module;
   const char *name;
   PyObject *outer;
-  if (!PyArg_ParseTuple(arguments, "yO", &name, &outer)) return NULL;
+  int region = UNIPOOL_SAME_REGION;
+  if (!PyArg_ParseTuple(arguments, "yO|i", &name, &outer, &region)) return NULL;
   label *made = PyObject_New(label, label_type);
   if (!made) return NULL;
-  made->tag =
-      unipool_adapter_hold_tag(Py_TYPE(outer) == label_type ? ((label *)outer)->tag : 0, name);
+  made->tag = unipool_adapter_hold_tag(Py_TYPE(outer) == label_type ? ((label *)outer)->tag : 0,
+                                       *name ? name : NULL, region);
   return &made->head;
 }
 

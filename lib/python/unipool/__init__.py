@@ -16,13 +16,17 @@ if TYPE_CHECKING:
     from .ipc.arrays import shareable
     from .profiler.holders import Holder, Holders
     from .profiler.tags import tag
+    from .regions import region, sleep, wake
 
 _LOADED_ON_USE = {
     "Holder": "profiler.holders",
     "Holders": "profiler.holders",
     "Stats": "_stats",
+    "region": "regions",
     "shareable": "ipc.arrays",
+    "sleep": "regions",
     "tag": "profiler.tags",
+    "wake": "regions",
 }
 
 __all__ = [
@@ -38,11 +42,14 @@ __all__ = [
     "on_shortage",
     "onnxruntime_options",
     "pool_handle",
+    "region",
     "reset_peaks",
     "shareable",
+    "sleep",
     "stats",
     "tag",
     "trim",
+    "wake",
 ]
 
 

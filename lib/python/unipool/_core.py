@@ -57,6 +57,7 @@ class PoolStats(ctypes.Structure):
         *((name, c_uint64) for name in NAMES.split()),
         ("source", c_char_p),
         ("source_reason", c_char_p),
+        ("asleep", c_uint64),
     )
 
 

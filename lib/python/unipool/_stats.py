@@ -47,6 +47,8 @@ class Stats:
     source: str = ""
     """Where new memory comes from: "pool", "mapped", "plain", "managed" or "pinned"."""
     source_reason: str = ""
+    asleep: int = 0
+    """The part of `allocated` that is in sleeping regions, and off the device."""
     spilled_by: dict[str, int] = field(default_factory=dict)
     """Each framework's bytes that spilled to the host, where they stay until they are freed."""
     host: Stats | None = None
@@ -56,11 +58,12 @@ class Stats:
         rows = [
             (name, now, self.framework_peaks.get(name)) for name, now in self.frameworks.items()
         ]
-        in_use = self.allocated + self.rounding + self.outside - self.spilled
+        in_use = self.allocated + self.rounding + self.outside - self.spilled - self.asleep
         parts = {
             "rounding": self.rounding,
             "held for graphs": self.reserved - in_use - self.idle,
             "spilled": self.spilled,
+            "asleep": self.asleep,
         }
         rows += [
             *((name, now, None) for name, now in parts.items() if now > 0),
@@ -124,6 +127,7 @@ def read(device: int) -> Stats:
         framework_peaks={name: peak for name, (_, peak) in usage.items()},
         source=pool.source.decode(),
         source_reason=pool.source_reason.decode(),
+        asleep=pool.asleep,
         spilled_by=spilled_by,
         host=read(_core.HOST) if has_host else None,
         **{name: getattr(pool, name) for name in pool.NAMES.split()},

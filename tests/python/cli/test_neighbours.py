@@ -22,7 +22,7 @@ from neighbour_helpers import MOST
 ROOM_TO_START = 2048 * MiB // 16
 PROTOCOL, COUNTERS, TRIM, TRIM_IF_WILLING = b"unipoolB", 1, 2, 3
 PREVIOUS_PROTOCOL = b"unipoolA"
-REPORT_SIZE = 768
+REPORT_SIZE = 776
 
 
 @pytest.fixture
@@ -70,7 +70,9 @@ def impostor(name, behave):
 
 
 def report(progress=1, held=MOST, idle=MOST, name=b"impostor", protocol=PROTOCOL, refuses=0):
-    head = struct.pack("8s6Q32s32sQ", protocol, progress, held, idle, 0, 0, refuses, name, name, 1)
+    head = struct.pack(
+        "8s6Q8x32s32sQ", protocol, progress, held, idle, 0, 0, refuses, name, name, 1
+    )
     return head.ljust(REPORT_SIZE, b"\0")
 
 
@@ -267,6 +269,7 @@ def test_top_shows_each_process_beside_other_programs_and_makes_no_context(start
         "answers": True,
         "held": 352 * MiB,
         "frameworks": {"torch": 64 * MiB, "cupy": 32 * MiB},
+        "asleep": 0,
         "idle": 256 * MiB,
         "reserve": 0,
         "limit": 1024 * MiB,

@@ -119,6 +119,22 @@ def test_a_cupy_view_is_shared_and_lives_until_its_receiver_drops_it_or_dies(poo
     assert (here.data.ptr, here.strides) == (array.data.ptr, array.strides)
 
 
+@isolated
+def test_an_array_in_a_region_is_shared_after_a_wake_too():
+    pytest.importorskip("cupy_backends")
+    with start(RECEIVER, "cupy") as other:
+        cupy = import_cupy()
+        unipool.install()
+
+        @unipool.region("weights")
+        def make():
+            array = cupy.empty((512, 512), "float32")
+            assert unipool.sleep() == unipool.wake() > 0
+            return array
+
+        check_sending(other, "cupy", make, "ndarray")
+
+
 @on_each("numba-*")
 def test_a_numba_view_is_shared_and_lives_until_its_receiver_drops_it_or_dies(release):
     with start(RECEIVER, release) as other:

@@ -31,6 +31,7 @@ class Report(ctypes.Structure):
             (name, c_uint64)
             for name in ("protocol", "progress", "held", "idle", "reserve", "limit", "refuses")
         ),
+        ("asleep", c_uint64),
         ("program", c_char * 32),
         ("owners", _Owner * 17),
     )

@@ -39,6 +39,7 @@ def _describe_process(neighbour: Neighbour) -> dict[str, Any]:
     figures = {
         "held": report.held,
         "frameworks": report.frameworks(),
+        "asleep": report.asleep,
         "idle": report.idle,
         "reserve": report.reserve,
         "limit": report.limit,
@@ -78,6 +79,7 @@ def _process_row(process: dict[str, Any]) -> str:
     held, idle = format_bytes(process["held"]), format_bytes(process["idle"])
     limit = format_bytes(process["limit"]) if process["limit"] else "-"
     live = ", ".join(f"{name} {format_bytes(size)}" for name, size in process["frameworks"].items())
+    live += f" ({format_bytes(process['asleep'])} asleep)" if process["asleep"] else ""
     return _row(pid, command, held, idle, limit, live=live)
 
 

@@ -46,6 +46,16 @@ class _Subclass:
             raise
 
     @contextlib.contextmanager
+    def registering_generators(self) -> Iterator[None]:
+        """Their state serves every graph, so it must not sleep with a region."""
+        self.library.unipool_torch_python_registers_generators(True)
+        try:
+            with self.capturing():
+                yield
+        finally:
+            self.library.unipool_torch_python_registers_generators(False)
+
+    @contextlib.contextmanager
     def taking_snapshot(self) -> Iterator[None]:
         self.library.unipool_torch_python_is_looking(True)
         try:
@@ -60,7 +70,8 @@ def _install_subclass() -> None:
     wrapped = [
         (owner, name, scope()(getattr(owner, name)))
         for owner, name, scope in [
-            (torch.cuda.CUDAGraph, "capture_begin", subclass.capturing),
+            (torch.cuda.CUDAGraph, "capture_begin", subclass.registering_generators),
+            (torch.cuda.CUDAGraph, "register_generator_state", subclass.registering_generators),
             (torch.cuda.CUDAGraph, "capture_end", subclass.capturing),
             (torch._C, "_cuda_memorySnapshot", subclass.taking_snapshot),
         ]

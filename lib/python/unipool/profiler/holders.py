@@ -27,6 +27,7 @@ class _Holder(ctypes.Structure):
         ("site", c_void_p),
         ("size", c_uint64),
         ("count", c_uint64),
+        ("asleep", c_uint64),
         ("module", c_uint32),
         ("kind", c_int),
     )
@@ -50,6 +51,7 @@ class Holder:
     """File, line and function, from the innermost outwards, to the depth that was asked for."""
     module: str | None = None
     kind: str | None = None
+    asleep: bool = False
 
     def _lines(self) -> list[Line]:
         if self.line is None:
@@ -82,8 +84,9 @@ class Holders(tuple[Holder, ...]):
         rows: list[_format.Row] = [("size", "count", "framework", *named, "tag", "line")]
         for holder in self[:MOST_SHOWN]:
             lines = " < ".join(_format.format_line(*line) for line in holder._lines())
-            texts = (getattr(holder, name) or "" for name in (*named, "tag"))
-            rows.append(row([holder], holder.framework, *texts, lines))
+            texts = (getattr(holder, name) or "" for name in named)
+            tag = (holder.tag or "") + " (asleep)" * holder.asleep
+            rows.append(row([holder], holder.framework, *texts, tag, lines))
         if rest := self[MOST_SHOWN:]:
             rows.append(row(rest, f"({len(rest)} more)", *[""] * len(named), "", ""))
         return rows
@@ -138,7 +141,8 @@ def _copy(holder: _Holder, by: str, modules: dict[int, str]) -> Holder:
         address = site.caller
     file, line, function = lines[0] if lines else (None, None, None)
     tag = holder.tag.decode() or None
-    return Holder(framework, tag, file, line, function, size, count, (*lines[1:],), None, kind)
+    callers, asleep = (*lines[1:],), bool(holder.asleep)
+    return Holder(framework, tag, file, line, function, size, count, callers, None, kind, asleep)
 
 
 def read(device: int | str | None, at: str, by: str, depth: int) -> Holders:

@@ -47,9 +47,12 @@ class tag:
         self.name = name
         self._encoded = name.encode(errors="replace")
 
+    def _label(self, outer: _frames.Label | None) -> _frames.Label:
+        return _frames.label(self._encoded, outer)
+
     def __enter__(self) -> None:
         _start()
-        _switch((*_open.get(), (self, _frames.label(self._encoded, _current.get()))))
+        _switch((*_open.get(), (self, self._label(_current.get()))))
 
     def __exit__(self, *_: object) -> None:
         # A generator may be closed inside other tags, or from another thread or task.

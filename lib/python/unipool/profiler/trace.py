@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TextIO
 ALLOCATE, FREE, FAILURE, SAMPLE = range(4)
 HOST = -1  # the device of pinned host memory
 _ACTIONS = {"allocate": ALLOCATE, "free": FREE, "allocate failure": FAILURE}
+_ACTIONS |= {"sleep": FREE, "wake": ALLOCATE}  # the block leaves the device, and returns
 _REQUIRED = ("time", "action", "pointer", "size")
 _COLUMNS = (*_REQUIRED, "stream", "device", "owner", "elapsed", "reserved", "outside")
 _ORIGIN_COLUMNS = ("owner", "tag", "file", "line", "function", "site")
