@@ -157,7 +157,8 @@ int cublasCreate_v2(void **handle) { *handle = handle; return 0; }
 int cublasDestroy_v2() { return 0; }
 int cublasSetStream_v2() { return 0; }
 int cublasSetMathMode() { return 0; }
-int cublasSetWorkspace_v2() { return 0; }
+void *workspace;
+int cublasSetWorkspace_v2(void *handle, void *given) { workspace = given; return 0; }
 """
 
 
@@ -203,3 +204,36 @@ def test_torchs_graphs_have_their_shared_scratch_in_the_region(version, tmp_path
     del graph, graphs
     torch.cuda.empty_cache()
     assert unipool.sleep() == 0
+
+
+@pytest.mark.parametrize("version", [on_torch("2.16.0")])
+def test_graphs_that_share_a_pool_share_a_workspace_until_the_last_has_gone(version, tmp_path):
+    blas = ctypes.CDLL(build_library(tmp_path / "libblas.so", CUBLAS), ctypes.RTLD_GLOBAL)
+    unipool.install()
+    import torch
+
+    graphs, pool = [torch.cuda.CUDAGraph() for _ in range(3)], torch.cuda.graph_pool_handle()
+    workspaces = set()
+    with unipool.region("graphs"):
+        for graph in graphs:
+            with torch.cuda.graph(graph, pool):
+                torch.cuda.current_blas_handle()
+            workspaces.add(ctypes.c_void_p.in_dll(blas, "workspace").value)
+            torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does
+    assert len(workspaces) == 1
+    del graphs[0]
+    assert unipool.sleep() == 0
+    assert unipool.stats().allocated > MiB
+    del graph, graphs
+    assert unipool.stats().allocated < MiB
+
+
+@pytest.mark.parametrize("version", [on_torch("2.16.0")])
+def test_managed_cpu_tensors_stay_outside(version):
+    unipool.install(pool="managed", cpu_tensors="managed")
+    import torch
+
+    with unipool.region("weights"):
+        on_host, _on_device = torch.ones(8), torch.empty(MiB, dtype=torch.uint8, device="cuda")
+    unipool.sleep(keep=False)
+    assert (sleeping(), on_host.sum()) == ({"weights": MiB}, 8)

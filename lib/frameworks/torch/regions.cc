@@ -96,4 +96,29 @@ bool LastingBlocks::is_lasting(const void *caller) {
   return for_blas_[caller] = for_blas;
 }
 
+c10::DataPtr LastingBlocks::lend(const PrivatePool &pool, const unipool_request &request,
+                                 c10::function_ref<c10::DataPtr()> take) {
+  Shared block;
+  std::unique_lock<std::mutex> held(lock_);
+  for (const Kept &each : kept_[pool]) {
+    if (each.block.use_count() == 1 && each.size == request.size && each.stream == request.stream)
+      block = each.block;
+  }
+  if (!block) {
+    held.unlock();
+    block = std::make_shared<c10::DataPtr>(take());
+    held.lock();
+    kept_[pool].push_back({block, request.size, request.stream});
+  }
+  return {block->get(), new Shared(block), [](void *lent) { delete static_cast<Shared *>(lent); },
+          block->device()};
+}
+
+void LastingBlocks::forget_if_last(CUDAAllocator *native, const PrivatePool &pool) {
+  if (!*regions_in_use_ || native->getPoolUseCount(pool.first, pool.second) > 1) return;
+  std::vector<Kept> gone;  // freed after the lock is left
+  std::lock_guard<std::mutex> held(lock_);
+  if (auto found = kept_.extract(pool)) gone = std::move(found.mapped());
+}
+
 }  // namespace unipool

@@ -2,12 +2,30 @@
 // and what PyTorch keeps for all of its callers stays outside.
 #pragma once
 
+#include <map>
+#include <memory>
 #include <mutex>
 #include <unordered_map>
 
-#include "lib/frameworks/torch/compat.h"
+#include "lib/frameworks/torch/private_pools.h"
 
 namespace unipool {
+
+// While it lives, this thread allocates in no region.
+class OutsideRegion {
+ public:
+  explicit OutsideRegion(unipool_owner owner) : left_(unipool_adapter_current_region(owner)) {
+    if (left_) unipool_push_region(nullptr);
+  }
+  OutsideRegion(const OutsideRegion &) = delete;
+  OutsideRegion &operator=(const OutsideRegion &) = delete;
+  ~OutsideRegion() {
+    if (left_) unipool_pop_region();
+  }
+
+ private:
+  const bool left_;
+};
 
 // The native allocator calls this for the segments of such a graph's pool.
 class RegionSegments final : public Forwarder {
@@ -43,12 +61,28 @@ class LastingBlocks {
            unipool_adapter_current_region(owner);
   }
 
+  // Natively the block would lie in `pool`, whose graphs reuse it and may replay after its free. So
+  // it is kept for that pool and stream. `take` gets a new one.
+  c10::DataPtr lend(const PrivatePool &pool, const unipool_request &request,
+                    c10::function_ref<c10::DataPtr()> take);
+
+  // Call it before a user leaves the pool.
+  void forget_if_last(CUDAAllocator *native, const PrivatePool &pool);
+
  private:
+  using Shared = std::shared_ptr<c10::DataPtr>;
+  struct Kept {
+    Shared block;
+    size_t size;
+    cudaStream_t stream;
+  };
+
   bool is_lasting(const void *caller);
 
   const volatile bool *const regions_in_use_ = unipool_adapter_regions_in_use();
   std::mutex lock_;
   std::unordered_map<const void *, bool> for_blas_;
+  std::map<PrivatePool, std::vector<Kept>> kept_;
 };
 
 }  // namespace unipool
