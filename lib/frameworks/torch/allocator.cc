@@ -5,7 +5,6 @@
 // _torch_build.py compiles this folder's .cc files as one translation unit, which is faster and
 // lets calls between them be inlined. So names in their anonymous namespaces must differ.
 #include <c10/cuda/CUDAGraphsC10Utils.h>
-#include <c10/util/ScopeExit.h>
 
 #include "lib/frameworks/torch/ipc.h"
 #include "lib/frameworks/torch/private_pools.h"
@@ -51,10 +50,9 @@ class Allocator final : public Forwarder {
 
   c10::DataPtr allocate(size_t size) override {
     DeviceIndex device = current_device();
-    bool lasting = lasting_blocks_.needs_to_leave_region(__builtin_return_address(0), owner_);
-    void *ptr = !size     ? nullptr
-                : lasting ? take_outside_region(size, device)
-                          : take_on_current_stream(size, device);
+    if (size && lasting_blocks_.needs_to_leave_region(__builtin_return_address(0), owner_))
+      return allocate_outside_region(size, device);  // NOLINT(*NewDeleteLeaks): its deleter frees
+    void *ptr = size ? take_on_current_stream(size, device) : nullptr;
     return {ptr, ptr, deleter, cuda(device)};
   }
 
@@ -116,6 +114,11 @@ class Allocator final : public Forwarder {
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
     private_pools_.close(device, id);
+  }
+
+  void releasePool(DeviceIndex device, MempoolId_t id) override {
+    lasting_blocks_.forget_if_last(native_, {device, id});
+    native_->releasePool(device, id);
   }
 
   CheckpointDelta setCheckpointPoolState(DeviceIndex device,
@@ -235,12 +238,18 @@ class Allocator final : public Forwarder {
   }
 
   // Even in a capture it comes from the core, since the graph's pool lies in the region.
-  C10_NOINLINE void *take_outside_region(size_t size, DeviceIndex device) {
-    check(unipool_push_region(nullptr));
-    auto leave = c10::make_scope_exit(unipool_pop_region);
+  C10_NOINLINE c10::DataPtr allocate_outside_region(size_t size, DeviceIndex device) {
+    OutsideRegion outside(owner_);
     check(unipool_adapter_start(device));
     CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
-    return take_from_core({size, device, stream, lifetime_of(stream, stream), owner_, true});
+    unipool_request request = {size, device, stream, lifetime_of(stream, stream), owner_, true};
+    std::optional<PrivatePool> pool = private_pools_.serving(request);
+    auto take_block = [&, own = request]() mutable -> c10::DataPtr {
+      if (pool) own.stream = UNIPOOL_NO_STREAM;  // a graph may replay on any
+      void *ptr = take_from_core(own);
+      return {ptr, ptr, deleter, cuda(device)};
+    };
+    return pool ? lasting_blocks_.lend(*pool, request, take_block) : take_block();
   }
 
   void *take(const unipool_request &request) {

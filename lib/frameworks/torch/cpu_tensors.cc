@@ -4,6 +4,8 @@
 #if UNIPOOL_TORCH_HAS_HOST_ALLOCATOR
 #include <c10/core/CPUAllocator.h>
 
+#include "lib/frameworks/torch/regions.h"
+
 namespace unipool {
 namespace {
 
@@ -42,6 +44,7 @@ class CpuTensors final : public c10::Allocator {
     if (pinned_) {
       status = pinned_->take(&ptr, size, unipool_adapter_host_alloc_if_room);
     } else {
+      OutsideRegion outside(owner_);  // the CPU cannot reach a region's pages
       int device = 0;
       status = unipool_adapter_current_device(&device);
       if (!status) status = unipool_alloc_as(&ptr, size, device, UNIPOOL_NO_STREAM, owner_);

@@ -73,11 +73,12 @@ void *PrivatePools::take_on_oom(int device, c10::function_ref<void *()> take) {
   return nullptr;
 }
 
-bool PrivatePools::any_accepts(const unipool_request &request) {
+std::optional<PrivatePool> PrivatePools::serving(const unipool_request &request) {
   std::lock_guard<std::mutex> held(lock_);
-  return std::any_of(open_.begin(), open_.end(), [&](const OpenPool &each) {
+  auto found = std::find_if(open_.rbegin(), open_.rend(), [&](const OpenPool &each) {
     return each.pool.first == request.device && each.filter(request.stream);
   });
+  return found == open_.rend() ? std::nullopt : std::optional(found->pool);
 }
 
 bool PrivatePools::is_captured(cudaStream_t stream) {

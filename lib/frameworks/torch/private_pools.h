@@ -6,6 +6,7 @@
 #include <atomic>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -28,8 +29,10 @@ class PrivatePools {
   void close_failed_capture();
 
   bool serve(const unipool_request &request) {
-    return C10_UNLIKELY(open_count_) && any_accepts(request);
+    return C10_UNLIKELY(open_count_) && serving(request);
   }
+
+  std::optional<PrivatePool> serving(const unipool_request &request);
 
   bool capturing() const { return captures_; }
 
@@ -50,7 +53,6 @@ class PrivatePools {
     bool for_capture;
   };
 
-  bool any_accepts(const unipool_request &request);
   bool is_captured(cudaStream_t stream);
   void note_capture(cudaStream_t stream, bool begins);
   std::vector<OpenPool>::iterator find(const PrivatePool &pool);
