@@ -229,6 +229,21 @@ def test_graphs_that_share_a_pool_share_a_workspace_until_the_last_has_gone(vers
 
 
 @pytest.mark.parametrize("version", [on_torch("2.16.0")])
+def test_a_sent_tensor_keeps_its_region_awake_until_both_sides_have_dropped_it(version):
+    unipool.install()
+    import torch
+
+    with unipool.region("weights"):
+        sent, _kept = (torch.empty(MiB, dtype=torch.uint8, device="cuda") for _ in range(2))
+    counter = sent.untyped_storage()._share_cuda_()[4:6]
+    del sent
+    with pytest.raises(unipool.Error, match="sent to another process"):
+        unipool.sleep()
+    torch.UntypedStorage._release_ipc_counter_cuda(*counter)
+    assert unipool.sleep()
+
+
+@pytest.mark.parametrize("version", [on_torch("2.16.0")])
 def test_managed_cpu_tensors_stay_outside(version):
     unipool.install(pool="managed", cpu_tensors="managed")
     import torch

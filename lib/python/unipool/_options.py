@@ -84,9 +84,9 @@ def apply(options: Mapping[str, object]) -> None:
         if get("cpu_tensors") == "pinned" and not is_on("pinned"):
             raise ValueError("UNIPOOL_CPU_TENSORS=pinned (option cpu_tensors) needs pinned=on")
         if report := get("report"):
-            from .report import request
+            from . import _report_files
 
-            change("report", request.prepare(report))
+            change("report", _report_files.prepare(report))
         routing.load_named(get("route"))
         # Last, because opening the trace replaces an older one.
         change("trace", options.get("trace"))

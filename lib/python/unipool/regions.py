@@ -84,6 +84,8 @@ def sleep(name: str | None = None, *, keep: bool = True) -> int:
     """
     if _is_capturing():
         raise _core.Error("a region cannot sleep while a graph is being captured")
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.ipc_collect()  # a sent tensor that both sides have dropped is live until then
     return _change(_core.library.unipool_sleep, name, bool(keep))
 
 

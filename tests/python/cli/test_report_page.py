@@ -5,9 +5,10 @@ import importlib
 import pytest
 from helpers import ROOT, MiB
 
+from unipool import _report_files
 from unipool.profiler.holders import Holder, Holders
 from unipool.profiler.timeline import Timeline
-from unipool.report import page, request
+from unipool.report import page
 from unipool.report.findings import Failure, Findings
 
 NAMES = [
@@ -60,7 +61,7 @@ def test_it_draws_zooms_and_shows_names_as_text_with_no_network(tmp_path, browse
     def drawn():
         return browser.evaluate("find('#timeline').data.find(each => each.name == 'live')")
 
-    request.write(str(path := tmp_path / "page.html"), page.render(long_job()))
+    _report_files.write(str(path := tmp_path / "page.html"), page.render(long_job()))
     browser.open(path)
     assert (texts("h1"), texts("#failure p")) == (NAMES[:1], NAMES[1:2])
     assert sorted(texts("td:last-child")) == sorted(NAMES)

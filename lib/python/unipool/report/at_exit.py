@@ -7,9 +7,9 @@ import os
 import sys
 import threading
 
-from .. import _core, _frames, _options
+from .. import _core, _frames, _options, _report_files
 from ..profiler import holders, profile, timeline
-from . import page, request
+from . import page
 from .findings import DEPTHS, Failure, Findings
 from .summary import summarize
 
@@ -35,7 +35,7 @@ def _find(device: int, ending: str) -> Findings:
         stats = _core.pool_stats(device)
     # The arguments are left out, since they may hold secrets, and a page gets passed on.
     program = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0][:1] != "-" else ""
-    rank = request.rank()
+    rank = _report_files.rank()
     return Findings(
         title=", ".join(filter(None, [program, rank and f"rank {rank}", f"GPU {device}"])),
         timeline=timeline.timeline(device),
@@ -51,17 +51,17 @@ def _write_pages(path: str, ending: str) -> None:
     started = filter(_core.library.unipool_adapter_has_started, range(_MOST_DEVICES))
     found = {device: _find(device, ending) for device in started}
     used = {device: each for device, each in found.items() if each.peak or each.failure}
-    if not used and request.is_first_of_a_job_without_pages(path):
+    if not used and _report_files.is_first_of_a_job_without_pages(path):
         sys.stderr.write(
             "unipool: there is no report: this process allocated nothing on a GPU through unipool, "
             "and no child wrote one (a forked child cannot)\n"
         )
-    if rank := request.rank():
-        path = request.with_part(path, f"rank{rank}")
+    if rank := _report_files.rank():
+        path = _report_files.with_part(path, f"rank{rank}")
     for device, findings in used.items():
-        wanted = request.with_part(path, f"gpu{device}") if len(used) > 1 else path
+        wanted = _report_files.with_part(path, f"gpu{device}") if len(used) > 1 else path
         try:
-            written = request.write(wanted, page.render(findings))
+            written = _report_files.write(wanted, page.render(findings))
         except OSError as error:
             written = f"could not be written: {error}"
         sys.stderr.write(summarize(findings, written))

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 
+from .. import _report_files
 from .._format import format_bytes, format_line
 from ..profiler import replay, timeline, trace
-from . import page, request
+from . import page
 from .findings import Failure, Findings
 from .summary import summarize
 
@@ -17,7 +18,7 @@ def _failure(event: trace.Event, count: int) -> Failure:
 
 
 def main(path: str, output: str, device: int | None) -> None:
-    request.check(output)
+    _report_files.check(output)
     source = replay.Source(path, device)
     failure: Failure | None = None
 
@@ -36,5 +37,5 @@ def main(path: str, output: str, device: int | None) -> None:
         holders={"line": at_peak},
         failure=failure,
     )
-    print(summarize(findings, request.write(output, page.render(findings))), end="")
+    print(summarize(findings, _report_files.write(output, page.render(findings))), end="")
     source.mention_others()

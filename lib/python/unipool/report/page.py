@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from .. import _report_files
 from .._format import format_bytes, printable, unit_for
 from ..profiler.holders import Holder, Holders
-from . import request
 from .advice import advise
 from .findings import DEPTHS, Findings, lines_of, unnamed
 
@@ -97,7 +97,7 @@ def render(findings: Findings) -> str:
     parts = {
         # With no "<", no name can end the element that it is in.
         "DATA": json.dumps(_data(findings), separators=(",", ":")).replace("<", r"\u003c"),
-        "PLOTLY": Path(request.plotly_script()).read_text("utf-8"),
+        "PLOTLY": Path(_report_files.plotly_script()).read_text("utf-8"),
         "SCRIPT": (here / "page.js").read_text("utf-8"),
     }
     template = (here / "page.html").read_text("utf-8")

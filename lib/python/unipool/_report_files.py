@@ -6,7 +6,7 @@ import importlib.util
 import os
 import time
 
-from .. import _core
+from . import _core
 
 DEFAULT = "memory.html"
 
