@@ -15,6 +15,7 @@ PANELS = {
 # Second copies and other controls are left out.
 LABELS = {
     "unipool": "unipool",
+    "unipool_mapped": "unipool, mapped pages",
     "driver": "CUDA's pool alone",
     "native": "PyTorch's default",
     "expandable_segments": "PyTorch, expandable segments",
@@ -53,7 +54,7 @@ def draw(medians: Medians, gpu: str, path: str) -> None:
         bars = axes.barh(
             [LABELS[name] for name in names],
             [figures[name] for name in names],
-            color=["#1f77b4" if name == "unipool" else "#c4c4c4" for name in names],
+            color=["#1f77b4" if name.startswith("unipool") else "#c4c4c4" for name in names],
         )
         axes.bar_label(bars, [scaled(row, figures[name]) for name in names], padding=3, fontsize=9)
         axes.set_title(title, loc="left", fontsize=10)
