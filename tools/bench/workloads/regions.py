@@ -14,7 +14,7 @@ from . import models, torch_steps
 from .timing import nanoseconds
 
 GiB = 1 << 30
-# Pinning takes half a second a GiB, so 40% of the card would take most of a minute.
+# Pinning takes half a second a GiB, so 40% of the GPU would take most of a minute.
 KEPT = 6 * GiB
 # A layer of a language model with seven billion parameters, in 16 bits.
 LAYER = [*[32 << 20] * 4, *[86 << 20] * 3, *[8 << 10] * 2]
@@ -31,7 +31,7 @@ def _timer(weights: list[Any]) -> Callable[[Callable[[], object]], float]:
 
 
 def dropped() -> Sample:
-    """On 40% of the card, with keep=False."""
+    """On 40% of the GPU, with keep=False."""
     with unipool.region("dropped"):
         weights = _weights(0.4 * unipool.stats().device_total)
 
