@@ -129,6 +129,11 @@ def extremes(tensor):
     return tensor.min().item(), tensor.max().item()
 
 
+def extremes_once_finished(name):
+    torch.cuda.synchronize()
+    return extremes(kept[name])
+
+
 def mark_ends(tensors):
     for tensor in tensors:
         tensor[-1:].copy_(torch.ones(1, dtype=torch.uint8))
@@ -350,7 +355,7 @@ def a_read_on_another_stream_ends_before_the_block_is_reused(receiver):
     torch.cuda.ipc_collect()
     others = [torch.zeros(16 * MiB, device="cuda") for _ in range(3)]
     torch.cuda.synchronize()
-    assert extremes(receiver(clone_of, "seen")) == (1, 1)
+    assert receiver(extremes_once_finished, "seen") == (1, 1)
     del others
 
 

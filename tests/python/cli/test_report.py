@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
 from helpers import FAKE_DRIVER, ROOT, GiB, MiB, command, output, program
@@ -187,6 +188,7 @@ def findings(live, held=None, outside=0, kinds=(), failure=None, may_map=True):
         (findings([6], held=10, may_map=False), "4.00 GiB was idle at the peak, .*: allocate"),
         (findings(range(1, 12)), "rose steadily, from 4.00 GiB to 11.00 GiB"),
         (findings([6], outside=5), "5.00 GiB of the device was in use outside"),
+        (replace(findings([6], outside=5), beyond_limit=60 * GiB), "Nothing stands out"),
         (findings([3]), "at most 25% of 12.00 GiB"),
         (findings([20], held=1), "Nothing stands out"),
         (findings([3], failure=Failure(20 * GiB, "", 1)), "20.00 GiB could never fit"),

@@ -60,7 +60,7 @@ def _growth(findings: Findings) -> Weighed:
 def _device(findings: Findings) -> Weighed:
     timeline, at = findings.timeline, findings.at_peak
     outside = timeline.device[at] - timeline.held[at] if timeline.device else 0
-    if outside >= max(_LEAST_OUTSIDE, _NOTABLE_SHARE * findings.capacity):
+    if outside - findings.beyond_limit >= max(_LEAST_OUTSIDE, _NOTABLE_SHARE * findings.capacity):
         said = f"{format_bytes(outside)} of the device was in use outside the pool at the peak"
         yield outside, f"{said}: look for other processes with nvidia-smi or `unipool top`."
     elif (

@@ -43,6 +43,7 @@ def _find(device: int, ending: str) -> Findings:
         failure=_last_failure(device, stats.failures),
         ending=ending,
         capacity=min(stats.limit or stats.device_total, stats.device_total),
+        beyond_limit=max(stats.device_total - stats.limit, 0) if stats.limit else 0,
         may_map=stats.source == b"pool",
     )
 

@@ -31,6 +31,8 @@ class Findings:
     ending: str = ""
     capacity: int = 0
     """The bytes of the device, or the limit if that is less. 0 if unknown."""
+    beyond_limit: int = 0
+    """The rest of the device, which others may use at no cost to the job."""
     may_map: bool = True
     """Whether `pool=mapped` could be a change."""
 
