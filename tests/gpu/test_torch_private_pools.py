@@ -352,6 +352,7 @@ def test_a_mem_pools_allocator_may_take_from_the_shared_pool(torch, shared):
 
 
 def test_a_graph_keeps_an_input_that_is_dropped_in_a_capture_on_a_wrapped_stream(torch):
+    torch.cuda.synchronize()  # the driver needs a current context to create the stream
     stream, graph = torch.cuda.ExternalStream(foreign_stream()), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         source = torch.zeros(64 * MiB, dtype=torch.uint8).cuda()

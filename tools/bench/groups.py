@@ -210,6 +210,11 @@ _BOTH_SOURCES = _TORCH + _team("torch", MAPPED)
 _CUPY = _team("cupy", "unipool", "cupy_pool", "MemoryAsyncPool", "through_torch", "cupy_pool_again")
 _JAX = [Contender(name, "jax", job) for job in jobs.JAX for name in ("bfc", "unipool")]
 _PINNED = _team("torch and cupy", "unipool", "native", "native_again")
+# Naming a region slows a process's later allocations, so no other group may share this one.
+_REGIONS = [
+    Contender("unipool", "torch", variables=(("UNIPOOL_NEIGHBOURS", "off"),)),
+    Contender("unipool_no_region", "torch"),
+]
 
 GROUPS = {
     "fit": Group(fit, _team("torch", "unipool", MAPPED, "native", "expandable_segments")),
@@ -228,7 +233,7 @@ GROUPS = {
     "sharing": Group(sharing, _team("all", "unipool", "separate_pools"), open_team=False),
     "jax": Group(jax, _JAX, jobs.JAX, open_team=False),
     "pinned": Group(pinned, _PINNED),
-    "regions": Group(regions, _team("torch", "unipool", "unipool_no_region"), open_team=False),
+    "regions": Group(regions, _REGIONS, open_team=False),
     "startup": Group(startup, open_team=False),
     "tight": Group(tight, _BOTH_SOURCES, [job.name for job in jobs.TIGHT], by_default=False),
     "largest_batch": Group(largest_batch, _BOTH_SOURCES, by_default=False),
