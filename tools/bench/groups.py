@@ -17,6 +17,7 @@ STEPS_PEAK = 8 << 30
 TIGHT_SHARE_OF_GPU, TIGHT_SHARE_OF_ROOM = 0.15, 0.95
 STEPS_JOBS = [*(job.name for job in jobs.STEPS), "prepared"]
 TORCH_TURNS_A_ROUND = {"torch_empty": 20, "launch_bound_step": 6, "generation": 10}
+SLEEP_ROWS = ["dropped", "graphs", "kept"]
 MEMORY_ROWS = ["survivors", "limit", "busy_allocation"]
 
 
@@ -159,13 +160,13 @@ def pinned_steps(bench: Bench, workers: list[Worker]) -> None:
 
 
 def regions(bench: Bench, workers: list[Worker]) -> None:
-    inside, outside = workers[:2]
-    for row in ("dropped", "kept", "graphs"):
-        bench.compare(f"regions_{row}", [inside], 3, f"regions.{row}")
+    inside, outside = _named(workers, "unipool"), _named(workers, "unipool_no_region", "native")
     row = "regions_step"
-    ready = bench.tell(row, [inside], "worker.prepare", "regions.step")
-    ready |= bench.tell(row, [outside], "worker.prepare", "torch_steps.launch_bound_step")
-    bench.take_turns(row, list(ready), 6 * bench.rounds)
+    ready = bench.tell(row, inside, "worker.prepare", "regions.step")
+    ready |= bench.tell(row, outside, "worker.prepare", "torch_steps.launch_bound_step")
+    bench.take_turns(row, [worker for worker in workers if worker in ready], 6 * bench.rounds)
+    for row in bench.choose(SLEEP_ROWS):
+        bench.compare(f"regions_{row}", inside[:1], 3, f"regions.{row}")
 
 
 def sites(bench: Bench, workers: list[Worker]) -> None:
@@ -213,7 +214,7 @@ _PINNED = _team("torch and cupy", "unipool", "native", "native_again")
 # Naming a region slows a process's later allocations, so no other group may share this one.
 _REGIONS = [
     Contender("unipool", "torch", variables=(("UNIPOOL_NEIGHBOURS", "off"),)),
-    Contender("unipool_no_region", "torch"),
+    *_team("torch", "unipool_no_region", "native"),
 ]
 
 GROUPS = {
@@ -233,7 +234,7 @@ GROUPS = {
     "sharing": Group(sharing, _team("all", "unipool", "separate_pools"), open_team=False),
     "jax": Group(jax, _JAX, jobs.JAX, open_team=False),
     "pinned": Group(pinned, _PINNED),
-    "regions": Group(regions, _REGIONS, open_team=False),
+    "regions": Group(regions, _REGIONS, SLEEP_ROWS, open_team=False),
     "startup": Group(startup, open_team=False),
     "tight": Group(tight, _BOTH_SOURCES, [job.name for job in jobs.TIGHT], by_default=False),
     "largest_batch": Group(largest_batch, _BOTH_SOURCES, by_default=False),

@@ -103,6 +103,7 @@ TARGETS = [
     Target("regions_kept_first", "  the first sleep, over .cpu()", ("by_hand",)),
     Target("regions_graphs_time", "regions: over capturing again", ("capturing_again",)),
     Target("regions_step", "step in a region, over outside", ("unipool_no_region",), 1.02, 1),
+    Target("regions_step", "  over native", ("native",), 1.02, 1),
     Target("sites_step", "sites on, over off", ("unipool",), 1.10, 1.03, ours="unipool_sites"),
     Target("report_step", "report on, over off", ("unipool",), 1.05, 1.03, ours="unipool_report"),
     Target("one_size", "C, one size", ("driver",), 0.11, 0.05),

@@ -16,7 +16,7 @@ import unipool
 from . import gpu
 from .contenders import Contender
 
-TIMEOUT = 40  # seconds
+TIMEOUT = 90  # seconds; pinning 40% of a large GPU takes half of that
 TIMEOUT_AT_START = 300  # a first start compiles unipool's allocator for torch
 MOST_LOSSES = 2  # in a group, since each crash or hang costs many seconds
 

@@ -14,14 +14,13 @@ from . import models, torch_steps
 from .timing import nanoseconds
 
 GiB = 1 << 30
-# Pinning takes half a second a GiB, so 40% of the GPU would take most of a minute.
-KEPT = 6 * GiB
+SHARE_OF_GPU = 0.4
 # A layer of a language model with seven billion parameters, in 16 bits.
 LAYER = [*[32 << 20] * 4, *[86 << 20] * 3, *[8 << 10] * 2]
 
 
-def _weights(size: float) -> list[Any]:
-    sizes = LAYER * int(size / sum(LAYER))
+def _weights() -> list[Any]:
+    sizes = LAYER * int(SHARE_OF_GPU * unipool.stats().device_total / sum(LAYER))
     return [torch.ones(each, dtype=torch.uint8, device="cuda") for each in sizes]
 
 
@@ -31,9 +30,9 @@ def _timer(weights: list[Any]) -> Callable[[Callable[[], object]], float]:
 
 
 def dropped() -> Sample:
-    """On 40% of the GPU, with keep=False."""
+    """With keep=False."""
     with unipool.region("dropped"):
-        weights = _weights(0.4 * unipool.stats().device_total)
+        weights = _weights()
 
     def sample() -> Figures:
         per_gib, before = _timer(weights), gpu.free_bytes()
@@ -52,9 +51,9 @@ def dropped() -> Sample:
 
 
 def kept() -> Sample:
-    """Only the first sample has to pin, and only it moves the weights by hand."""
+    """Only the first sample has to pin. It also moves ten layers by hand, at a second a GiB."""
     with unipool.region("kept"):
-        weights = _weights(KEPT)
+        weights = _weights()
     per_gib, samples = _timer(weights), itertools.count()
     there = torch.empty(GiB, dtype=torch.uint8, device="cuda")
     here = torch.empty(GiB, dtype=torch.uint8, pin_memory=True)
@@ -63,9 +62,10 @@ def kept() -> Sample:
         copies: list[Any] = []
         figures: Figures = {"first": per_gib(lambda: unipool.sleep("kept"))}
         unipool.wake("kept")
-        by_hand = per_gib(lambda: copies.extend(each.cpu() for each in weights))
+        few = weights[: 10 * len(LAYER)]
+        by_hand = _timer(few)(lambda: copies.extend(each.cpu() for each in few))
         figures["first", "by_hand"] = figures["sleep_time", "by_hand"] = by_hand
-        figures["wake_time", "by_hand"] = per_gib(lambda: [each.cuda() for each in copies])
+        figures["wake_time", "by_hand"] = _timer(few)(lambda: [each.cuda() for each in copies])
         return figures
 
     def sample() -> Figures:
@@ -105,9 +105,12 @@ def graphs() -> Sample:
         unipool.wake("graphs")
 
     def sample() -> Figures:
+        again: list[Any] = []  # so that destroying them is not timed
         figures: Figures = {
             "time": nanoseconds(there_and_back, torch.cuda.synchronize),
-            ("time", "capturing_again"): nanoseconds(capture, torch.cuda.synchronize),
+            ("time", "capturing_again"): nanoseconds(
+                lambda: again.extend(capture()), torch.cuda.synchronize
+            ),
         }
         captured[0].replay()
         return figures
