@@ -90,9 +90,9 @@ UNIPOOL_API bool unipool_adapter_locate(const void *address, unipool_location *f
 typedef struct unipool_export {
   char gpu[16]; /* its UUID, since each process numbers the devices in its own way */
   char for_driver[64];
-  uint64_t segment;           /* its address in the sender */
-  int64_t device;             /* in the sender */
-  uint64_t view, slot, pages; /* 0 for a segment of the pool */
+  uint64_t segment;                      /* its address in the sender */
+  int64_t device;                        /* in the sender */
+  uint64_t view, slot, pages, page_size; /* 0 for a segment of the pool */
 } unipool_export;
 
 /* Has `pool=auto` choose an exportable pool from now on, rather than the default one. */
@@ -192,6 +192,9 @@ UNIPOOL_API const volatile bool *unipool_adapter_regions_in_use(void);
 
 /* The number of the region that this thread allocates in, or 0. */
 UNIPOOL_API int unipool_adapter_current_region(unipool_owner owner);
+
+/* UNIPOOL_ASLEEP if `address` lies in a live block of a region that sleeps. */
+UNIPOOL_API unipool_status unipool_adapter_check_awake(const void *address);
 
 /* The number of the region called `name`, which is added if new. */
 UNIPOOL_API unipool_status unipool_adapter_get_region(int *region, const char *name);

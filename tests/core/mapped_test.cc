@@ -51,6 +51,15 @@ TEST_F(MappedOnFake, ALoopOfFixedShapesSettlesEvenUnderALimitAndAfterTrims) {
   EXPECT_LE(stats().misses, misses + 40);
 }
 
+TEST_F(MappedOnFake, ABlockOfWholePagesMapsNoOther) {
+  use_device();
+  alloc(20 * kMiB);
+  alloc(32 * kMiB);
+  EXPECT_EQ(mappings(), 4U);
+  alloc(28 * kMiB);
+  EXPECT_EQ(stats().reserved, 80 * kMiB) << "the first block's last page stayed partly idle";
+}
+
 TEST_F(MappedOnFake, OldViewsAreUnmappedOnlyBehindAMarker) {
   use_device();
   CUstream stream = new_stream();

@@ -102,35 +102,44 @@ TEST_F(Regions, ASleepWaitsForQueuedWork) {
   EXPECT_EQ(get(ptr, a), 7U);
 }
 
+TEST_F(Regions, EachOfTwoSleepsReturnsOnlyOnceTheMemoryHasLeft) {
+  alloc_in("weights", 128 * kMiB, a);
+  std::thread first([] { sleep("weights"); });
+  while (!stats().asleep) std::this_thread::yield();
+  sleep("weights");
+  EXPECT_EQ(stats().reserved, 0U);
+  first.join();
+}
+
 TEST_F(Regions, AWakeOverTheLimitLeavesTheRegionAsleepAndWhole) {
-  MUST(wrap_set_option("limit", "64MiB"));
-  void *ptr = alloc_in("weights", 48 * kMiB, a);
+  MUST(wrap_set_option("limit", "80MiB"));
+  void *ptr = alloc_in("weights", 64 * kMiB, a);
   put(ptr, 7, a);
   sleep("weights");
   void *other = alloc(32 * kMiB, a);
   const uint64_t reserved = stats().reserved;
   EXPECT_EQ(unipool_wake("weights", nullptr), UNIPOOL_OUT_OF_MEMORY);
-  EXPECT_MENTIONS(unipool_last_error(), "CUDA out of memory. Tried to allocate 48");
+  EXPECT_MENTIONS(unipool_last_error(), "CUDA out of memory. Tried to allocate 64");
   EXPECT_MENTIONS(unipool_last_error(), "\"weights\" stays asleep");
   EXPECT_EQ(stats().reserved, reserved);
   release(other, a);
-  EXPECT_EQ(wake("weights"), 48 * kMiB);
-  EXPECT_LE(stats().reserved, 64 * kMiB);
+  EXPECT_EQ(wake("weights"), 64 * kMiB);
+  EXPECT_LE(stats().reserved, 80 * kMiB);
   EXPECT_EQ(get(ptr, a), 7U);
 }
 
 TEST_F(Regions, AShortageCallbackMayPutAnotherRegionToSleep) {
-  MUST(wrap_set_option("limit", "64MiB"));
+  MUST(wrap_set_option("limit", "80MiB"));
   MUST(unipool_on_shortage([](int, size_t, void *) { sleep(nullptr); }, nullptr));
-  void *first = alloc_in("first", 48 * kMiB, a);
+  void *first = alloc_in("first", 64 * kMiB, a);
   put(first, 7, a);
   MUST(unipool_push_region("second"));
-  EXPECT_EQ(wrap_alloc(48 * kMiB, 0, a).status, UNIPOOL_ASLEEP);
+  EXPECT_EQ(wrap_alloc(64 * kMiB, 0, a).status, UNIPOOL_ASLEEP);
   MUST(unipool_pop_region());
   wake("second");
-  alloc_in("second", 48 * kMiB, a);
+  alloc_in("second", 64 * kMiB, a);
   wake("first");
-  EXPECT_EQ(stats().asleep, 48 * kMiB);
+  EXPECT_EQ(stats().asleep, 64 * kMiB);
   EXPECT_EQ(get(first, a), 7U);
 }
 
@@ -152,11 +161,11 @@ TEST_F(Regions, WhatIsFreedAsleepDoesNotWake) {
   void *large = alloc_in("weights", 32 * kMiB, a);
   void *kept = alloc_in("weights", 16 * kMiB, a);
   put(kept, 7, a);
-  EXPECT_EQ(sleep("weights"), 48 * kMiB);
+  EXPECT_EQ(sleep("weights"), 64 * kMiB);
   release(large, a);
   EXPECT_EQ(stats().cached + stats().pending, 0U);
   MUST(wrap_trim(0));
-  EXPECT_EQ(wake("weights"), 16 * kMiB);
+  EXPECT_EQ(wake("weights"), 32 * kMiB);
   EXPECT_EQ(get(kept, a), 7U);
   EXPECT_EQ(stats(UNIPOOL_HOST).allocated, 0U);
 }

@@ -26,7 +26,7 @@ class RegionsOnFake : public testing::Test {
     for (int device : {0, 1}) {
       EXPECT_EQ(get(blocks[device], streams[device]), 7U + device);
       MUST(fake_cuda_kernel(0, address(blocks[device]), 1, streams[1 - device]));
-      EXPECT_EQ(stats(device).reserved, 16 * kMiB);
+      EXPECT_EQ(stats(device).reserved, 32 * kMiB);
       EXPECT_EQ(stats(device).asleep, 0U);
     }
   }

@@ -78,6 +78,10 @@ def test_graphs_that_share_their_scratch_sleep_and_replay(torch):
     for lap in range(3):
         unipool.sleep(keep=False)
         assert 64 * MiB <= asleep() < 128 * MiB
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), pool):
+            source.add_(1)
+            with pytest.raises(RuntimeError, match='region "graphs" is asleep'):
+                source.clone()
         source.fill_(lap)
         unipool.wake()
         for graph, result in zip(graphs, results, strict=True):

@@ -68,13 +68,13 @@ def test_a_region_follows_tasks_and_threads_as_a_tag_does():
         thread.join()
     with unipool.tag("outer"):
         allocate(100000)
-    assert unipool.sleep() == 32 * MiB
+    assert unipool.sleep() == 64 * MiB
     assert sleeping() == {"decorated/layer": 1, "outer": 100}
     assert "outer (asleep)" in repr(unipool.holders())
     assert unipool.stats().asleep == 101
     assert "asleep" in repr(unipool.stats())
     assert {holder.tag for holder in unipool.holders("host")} == {"decorated", "outer"}
-    assert (unipool.wake("outer"), unipool.wake(), unipool.wake()) == (16 * MiB, 16 * MiB, 0)
+    assert (unipool.wake("outer"), unipool.wake(), unipool.wake()) == (32 * MiB, 32 * MiB, 0)
     assert sleeping() == {}
 
 
@@ -87,15 +87,15 @@ def test_mistakes_are_named():
     with pytest.raises(ValueError, match='there is no region "weights"'):
         unipool.sleep("weights")
     with unipool.region("weights"):
-        allocate(1200 * MiB)
+        allocate(1216 * MiB)
         unipool.sleep(keep=False)
         with pytest.raises(unipool.Error, match='region "weights" is asleep'):
             allocate(1)
-    in_the_way = allocate(1200 * MiB)
+    in_the_way = allocate(1216 * MiB)
     with pytest.raises(MemoryError, match='region "weights" stays asleep'):
         unipool.wake()
     _core.free(in_the_way, 0)
-    assert unipool.wake() == 1200 * MiB
+    assert unipool.wake() == 1216 * MiB
 
 
 @isolated
@@ -103,8 +103,8 @@ def test_a_shortage_callback_may_put_models_to_sleep():
     unipool.on_shortage(lambda *_: unipool.sleep("first", keep=False))
     for name in ("first", "second"):
         with unipool.region(name):
-            allocate(1200 * MiB)
-    assert sleeping() == {"first": 1200 * MiB}
+            allocate(1216 * MiB)
+    assert sleeping() == {"first": 1216 * MiB}
 
 
 @isolated
@@ -197,6 +197,10 @@ def test_torchs_graphs_have_their_shared_scratch_in_the_region(version, tmp_path
     for lap, graph in enumerate(graphs):
         unipool.sleep(keep=False)
         assert sleeping() == {"graphs": 40 * MiB + 512}
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), pool):
+            target.copy_(source)
+            with pytest.raises(RuntimeError, match='region "graphs" is asleep'):
+                source.clone()
         source[:1].copy_(torch.tensor([lap + 1], dtype=torch.uint8))
         unipool.wake()
         graph.replay()

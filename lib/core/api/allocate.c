@@ -33,8 +33,11 @@ __attribute__((always_inline)) static inline void *try_alloc(const unipool_reque
   unsigned long long id = 0;
   if (!stream_key || (!permanent && identify(request->stream, &id))) return NULL;
   uint64_t key = unipool_cache_key(stream_key, request->owner);
-  if (__builtin_expect(UNIPOOL_PEEK(unipool_features.regions.in_use), 0)) {
-    int region = unipool_features.regions.current(request->owner);
+  bool has_mark = __builtin_expect(UNIPOOL_PEEK(unipool_features.regions.in_use), 0);
+  uint32_t mark = 0;
+  if (has_mark) {
+    mark = unipool_features.profiler.mark(request->owner);
+    int region = unipool_features.regions.of_mark(mark);
     if (region < 0) return NULL;
     key = unipool_key_in(key, region);
   }
@@ -48,7 +51,9 @@ __attribute__((always_inline)) static inline void *try_alloc(const unipool_reque
   }
   unipool_lookup lookup;
   unipool_block *block = unipool_request_from_cache(pool, cache, &cache->list, request, &lookup);
-  return block ? unipool_block_publish(block) : NULL;
+  if (!block) return NULL;
+  has_mark ? unipool_request_mark_as(block, mark) : unipool_request_mark(block);
+  return unipool_block_publish(block);
 }
 
 static unipool_status from_slow_path(unipool_pool_state *pool, unipool_stream_cache *cache,
@@ -119,6 +124,7 @@ __attribute__((noinline)) static unipool_status allocate(void **ptr,
   if (status == UNIPOOL_OUT_OF_MEMORY) unipool_request_fail(pool, request);
   if (!status) {
     unipool_poison(&pool->memory, block, view);
+    unipool_request_mark(block);
     unipool_request_report(pool, block);
     *ptr = unipool_block_publish(block);
   }

@@ -108,6 +108,7 @@ static void track_plain(unipool_pool_state *pool, unipool_block *block,
   unipool_cache_lock(block->cache);
   UNIPOOL_BUMP(block->cache->misses, 1);
   unipool_request_count(pool, block->cache, block, request);
+  unipool_request_mark(block);
   unipool_block_publish(block);
   unipool_block_info info = unipool_block_describe(block);
   unipool_block *stale = add_to_tree(block);

@@ -50,11 +50,6 @@ void unipool_trace_free(const unipool_block *block, unipool_stream named) {
   unipool_features.profiler.event("free", info, UNIPOOL_PEEK(block->owner));
 }
 
-void unipool_request_mark(unipool_block *block) {
-  UNIPOOL_POKE(block->site, unipool_features.profiler.mark(UNIPOOL_PEEK(block->owner)));
-  if (unipool_profile_is_on()) unipool_features.profiler.note_allocation(block);
-}
-
 void unipool_request_fail(unipool_pool_state *pool, const unipool_request *request) {
   pool->oom.failures++;
   if (pool->memory.on_the_host) {

@@ -1,4 +1,4 @@
-/* The steps that all allocations share: cache lookup, counting, tracing and poisoning. */
+/* The steps that all allocations share: cache lookup, counting, marking, tracing and poisoning. */
 #ifndef UNIPOOL_CORE_API_REQUEST_H_
 #define UNIPOOL_CORE_API_REQUEST_H_
 
@@ -13,7 +13,17 @@ static inline bool unipool_request_allowed(const unipool_pool_state *pool,
          unipool_counters_allow(&pool->counters, request->owner, request->size);
 }
 
-__attribute__((cold)) void unipool_request_mark(unipool_block *block);
+/* Gives a counted block its site and tag. */
+static inline void unipool_request_mark_as(unipool_block *block, uint32_t mark) {
+  UNIPOOL_POKE(block->site, mark);
+  if (unipool_profile_is_on()) unipool_features.profiler.note_allocation(block);
+}
+
+/* The same, with this thread's. Until marking starts, every record's mark is still 0. */
+static inline void unipool_request_mark(unipool_block *block) {
+  if (__builtin_expect(UNIPOOL_PEEK(unipool_features.profiler.marking), 0))
+    unipool_request_mark_as(block, unipool_features.profiler.mark(UNIPOOL_PEEK(block->owner)));
+}
 
 /* Enters with the stream cache locked, and leaves with it unlocked. */
 static inline void unipool_request_count(unipool_pool_state *pool, unipool_stream_cache *cache,
@@ -24,9 +34,6 @@ static inline void unipool_request_count(unipool_pool_state *pool, unipool_strea
   UNIPOOL_POKE(block->requested, request->size);
   UNIPOOL_POKE(block->owner, (uint8_t)request->owner);
   UNIPOOL_POKE(block->stream, request->stream);
-  /* Until marking starts, every record's mark is still 0. */
-  if (__builtin_expect(UNIPOOL_PEEK(unipool_features.profiler.marking), 0))
-    unipool_request_mark(block);
 }
 
 /* Under the lock of the block's stream cache. */

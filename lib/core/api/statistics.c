@@ -67,5 +67,5 @@ uint64_t unipool_adapter_idle_bytes(int ordinal) {
     return unipool_pool_idle(pool) + pool->order.pending.bytes;
   unipool_totals totals = unipool_memory_totals(&pool->memory);
   unipool_scope_leave(&scope);
-  return unipool_stats_idle(pool, totals);
+  return unipool_stats_idle(pool, totals, unipool_stats_asleep(pool));
 }

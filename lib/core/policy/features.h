@@ -51,10 +51,10 @@ typedef struct unipool_feature_table {
     void (*region_event)(unipool_pool_state *pool, int region, bool asleep);
     void (*sample)(unipool_pool_state *pool);
     void (*flush)(void);
-    /* The site and tag of what this thread allocates now. Called only while `marking`. */
+    /* The site and tag of what this thread allocates now. It is 0 until `marking`. */
     uint32_t (*mark)(unipool_owner owner);
-    /* A tag says which region the thread is in. A NULL `name` keeps the text of the outer tag. */
-    int (*region)(unipool_owner owner);
+    /* A mark's tag says which region it is in. A NULL `name` keeps the text of the outer tag. */
+    int (*region_of)(uint32_t mark);
     void (*push_region)(const char *name, int region);
     void (*explain)(unipool_pool_state *pool);
     atomic_bool recording; /* set for good by the `profile` option, along with `marking` */
@@ -66,9 +66,9 @@ typedef struct unipool_feature_table {
   } profiler;
   struct {
     atomic_bool in_use; /* set for good by the first region; only then are these called */
-    /* The region that this thread allocates in, or 0. Negative if that is asleep. */
-    int (*current)(unipool_owner owner);
-    /* The same as a status, and gives the region its place in the pool. */
+    /* The mark's region, or 0. Negative if that is asleep. */
+    int (*of_mark)(uint32_t mark);
+    /* The same for this thread, as a status, and gives the region its place in the pool. */
     unipool_status (*prepare)(unipool_pool_state *pool, unipool_owner owner, int *region);
     unipool_status (*refuse)(int region); /* sets the message for one that is asleep */
   } regions;

@@ -28,9 +28,9 @@ unipool_asleep unipool_stats_asleep(const unipool_pool_state *pool) {
   return count.found;
 }
 
-uint64_t unipool_stats_idle(const unipool_pool_state *pool, unipool_totals totals) {
-  uint64_t freed = unipool_excess(unipool_pool_idle(pool) + pool->order.pending.bytes,
-                                  unipool_stats_asleep(pool).idle);
+uint64_t unipool_stats_idle(const unipool_pool_state *pool, unipool_totals totals,
+                            unipool_asleep asleep) {
+  uint64_t freed = unipool_excess(unipool_pool_idle(pool) + pool->order.pending.bytes, asleep.idle);
   return totals.reserved - unipool_excess(totals.used, freed);
 }
 
@@ -38,6 +38,7 @@ unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
   unipool_totals totals = unipool_memory_totals(&pool->memory);
   unipool_totals peaks = unipool_memory_peaks(&pool->memory);
   unipool_cache_totals caches = unipool_caches_totals(&pool->caches);
+  unipool_asleep asleep = unipool_stats_asleep(pool);
   const _Atomic uint64_t *idle = pool->heap.idle;
   unipool_stats stats = {
       .device_total = pool->memory.total,
@@ -60,12 +61,11 @@ unipool_stats unipool_stats_gather(const unipool_pool_state *pool) {
       .retries = pool->oom.retries,
       .failures = pool->oom.failures,
       .spills = pool->oom.spills,
-      .idle = unipool_stats_idle(pool, totals),
+      .idle = unipool_stats_idle(pool, totals, asleep),
+      .asleep = asleep.live,
       .source = unipool_memory_source_name(&pool->memory),
       .source_reason = pool->memory.why ? pool->memory.why : "",
   };
-  unipool_asleep asleep = unipool_stats_asleep(pool);
-  stats.asleep = asleep.live;
   stats.pending =
       unipool_excess(stats.pending, asleep.in_graphs + unipool_excess(asleep.idle, stats.cached));
   stats.cached = unipool_excess(stats.cached, asleep.idle);

@@ -20,7 +20,8 @@ unipool_asleep unipool_stats_asleep(const unipool_pool_state *pool);
 uint64_t unipool_stats_available(unipool_pool_state *pool, const unipool_stats *stats);
 
 /* The one meaning of idle, for all who show it. Needs no scope. */
-uint64_t unipool_stats_idle(const unipool_pool_state *pool, unipool_totals totals);
+uint64_t unipool_stats_idle(const unipool_pool_state *pool, unipool_totals totals,
+                            unipool_asleep asleep);
 
 /* The idle rest of the granules and pages that segments lie in. */
 uint64_t unipool_stats_stranded(unipool_pool_state *pool);

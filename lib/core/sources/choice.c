@@ -157,10 +157,11 @@ static const char *distributed_job(void) {
   return getenv("RAY_RAYLET_PID") ? "this is a Ray worker" : named_job;
 }
 
-static CUresult prepare_pages(const unipool_memory *memory, unipool_pages *pages) {
+static CUresult prepare_pages(const unipool_memory *memory, unipool_pages *pages,
+                              size_t page_size) {
   /* Views get the addresses that a pool would. */
   size_t slots_per_page = unipool_max(2 * (largest_pool(memory->total) / memory->total), 1);
-  return unipool_pages_init(pages, memory->device->ordinal, slots_per_page);
+  return unipool_pages_init(pages, memory->device->ordinal, page_size, slots_per_page);
 }
 
 CUresult unipool_memory_add_regions(unipool_memory *memory, int last) {
@@ -168,7 +169,7 @@ CUresult unipool_memory_add_regions(unipool_memory *memory, int last) {
     return CUDA_ERROR_OUT_OF_MEMORY;
   for (; memory->last_region < last; memory->last_region++) {
     unipool_pages *pages = &memory->regions[memory->last_region + 1];
-    CUresult result = prepare_pages(memory, pages);
+    CUresult result = prepare_pages(memory, pages, UNIPOOL_REGION_PAGE);
     if (result) return result;
     pages->peers = memory->pages.peers;
     pages->views_made = (uint64_t)(memory->last_region + 1) << UNIPOOL_VIEW_REGION_SHIFT;
@@ -177,7 +178,7 @@ CUresult unipool_memory_add_regions(unipool_memory *memory, int last) {
 }
 
 CUresult unipool_memory_use_pages(unipool_memory *memory, const char *why) {
-  CUresult result = prepare_pages(memory, &memory->pages);
+  CUresult result = prepare_pages(memory, &memory->pages, UNIPOOL_PAGE);
   if (result) return result;
   /* A stream cache's later frees would keep what it has confined in the pool from ever being old.
    */

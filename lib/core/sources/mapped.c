@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { UNITS = 64 /* in a page */, UNIT = UNIPOOL_PAGE / UNITS };
+enum { UNITS = 64 /* in a page */ };
 
 /* Where a segment starts. */
 typedef struct place {
@@ -10,7 +10,11 @@ typedef struct place {
   size_t unit;
 } place;
 
-static size_t units_in(size_t size) { return (size + UNIT - 1) / UNIT; }
+static size_t unit_of(const unipool_pages *pages) { return pages->page_size / UNITS; }
+
+static size_t units_in(const unipool_pages *pages, size_t size) {
+  return (size + unit_of(pages) - 1) / unit_of(pages);
+}
 
 static uint64_t usable(const unipool_page *page, int stream) {
   return !page ? 0
@@ -85,6 +89,8 @@ static layout plan(const unipool_pages *pages, size_t units, int stream) {
     }
   }
   best.whole = (units - best.in_head) / UNITS + (rest && !best.tail);
+  /* A head would only leave as much idle at the end of the last page, for one more mapping. */
+  if (units % UNITS == 0 && !best.tail) best.head = NULL;
   best.lacking = unipool_excess(best.whole, idle);
   return best;
 }
@@ -112,12 +118,12 @@ static CUresult make_view(unipool_pages *pages, size_t units, int stream, place 
 }
 
 /* Calls `change` with each page of the segment, and the segment's units in it. */
-static void each_page(const unipool_segment *segment,
+static void each_page(const unipool_pages *pages, const unipool_segment *segment,
                       void (*change)(unipool_page *, uint64_t units, int stream, uint64_t freed_at),
                       int stream, uint64_t freed_at) {
   const unipool_view *view = segment->handle;
-  size_t unit = (segment->address - view->address) / UNIT;
-  for (size_t end = unit + units_in(segment->size), count; unit < end; unit += count) {
+  size_t unit = (segment->address - view->address) / unit_of(pages);
+  for (size_t end = unit + units_in(pages, segment->size), count; unit < end; unit += count) {
     count = unipool_min(end - unit, UNITS - unit % UNITS);
     change(view->slots[unit / UNITS], UINT64_MAX >> (UNITS - count) << unit % UNITS, stream,
            freed_at);
@@ -143,14 +149,14 @@ static void free_units(unipool_page *page, uint64_t units, int stream, uint64_t 
 
 static void take(unipool_pages *pages, unipool_segment *segment, int stream, place found) {
   segment->handle = found.view;
-  segment->address = found.view->address + found.unit * UNIT;
-  found.view->taken += units_in(segment->size);
+  segment->address = found.view->address + found.unit * unit_of(pages);
+  found.view->taken += units_in(pages, segment->size);
   pages->in_segments += segment->size;
-  each_page(segment, take_units, stream, 0);
+  each_page(pages, segment, take_units, stream, 0);
 }
 
 bool unipool_mapped_place(unipool_pages *pages, unipool_segment *segment, int stream) {
-  place found = find(pages, units_in(segment->size), stream);
+  place found = find(pages, units_in(pages, segment->size), stream);
   if (found.view) take(pages, segment, stream, found);
   return found.view;
 }
@@ -158,21 +164,22 @@ bool unipool_mapped_place(unipool_pages *pages, unipool_segment *segment, int st
 CUresult unipool_mapped_allocate(unipool_pages *pages, unipool_segment *segment, int stream) {
   if (unipool_mapped_place(pages, segment, stream)) return CUDA_SUCCESS;
   place made;
-  CUresult result = make_view(pages, units_in(segment->size), stream, &made);
+  CUresult result = make_view(pages, units_in(pages, segment->size), stream, &made);
   if (!result) take(pages, segment, stream, made);
   return result;
 }
 
 uint64_t unipool_mapped_growth(const unipool_pages *pages, size_t size, int stream) {
-  size_t lacking = plan(pages, units_in(size), stream).lacking;
-  return lacking && !find(pages, units_in(size), stream).view ? lacking * UNIPOOL_PAGE : 0;
+  size_t lacking = plan(pages, units_in(pages, size), stream).lacking;
+  return lacking && !find(pages, units_in(pages, size), stream).view ? lacking * pages->page_size
+                                                                     : 0;
 }
 
 void unipool_mapped_free(unipool_pages *pages, const unipool_segment *segment, int stream,
                          uint64_t freed_at) {
   unipool_view *view = segment->handle;
-  each_page(segment, free_units, stream, freed_at);
-  view->taken -= units_in(segment->size);
+  each_page(pages, segment, free_units, stream, freed_at);
+  view->taken -= units_in(pages, segment->size);
   view->freed_at = unipool_max(view->freed_at, freed_at);
   pages->in_segments -= segment->size;
 }
@@ -192,5 +199,5 @@ uint64_t unipool_mapped_stranded(const unipool_pages *pages) {
     for (int stream = 0; stream < UNIPOOL_PRIVATE_STREAMS; stream++) idle |= usable(page, stream);
     units += (uint64_t)__builtin_popcountll(idle) % UNITS;
   }
-  return units * UNIT;
+  return units * unit_of(pages);
 }

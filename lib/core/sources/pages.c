@@ -7,7 +7,8 @@ static bool has(CUdevice_attribute feature, int ordinal) {
   return !unipool_cuda.device_attribute(&value, feature, ordinal) && value;
 }
 
-CUresult unipool_pages_init(unipool_pages *pages, int ordinal, size_t slots_per_page) {
+CUresult unipool_pages_init(unipool_pages *pages, int ordinal, size_t page_size,
+                            size_t slots_per_page) {
   if (!has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED, ordinal))
     return CUDA_ERROR_NOT_SUPPORTED;
   CUmemAllocationProp *properties = &pages->properties;
@@ -17,17 +18,19 @@ CUresult unipool_pages_init(unipool_pages *pages, int ordinal, size_t slots_per_
       has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, ordinal);
   if (has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, ordinal))
     properties->requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  pages->page_size = page_size;
   pages->slots_per_page = slots_per_page;
   size_t granularity = 0;
   CUresult result =
       unipool_cuda.page_granularity(&granularity, properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-  return result || UNIPOOL_PAGE % granularity == 0 ? result : CUDA_ERROR_NOT_SUPPORTED;
+  return result || page_size % granularity == 0 ? result : CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult unipool_pages_add(unipool_pages *pages) {
   unipool_page *page = calloc(1, sizeof *page);
   if (!page) return CUDA_ERROR_OUT_OF_MEMORY;
-  CUresult result = unipool_cuda.page_create(&page->handle, UNIPOOL_PAGE, &pages->properties, 0);
+  CUresult result =
+      unipool_cuda.page_create(&page->handle, pages->page_size, &pages->properties, 0);
   if (result) {
     free(page);
     return result;
@@ -35,12 +38,8 @@ CUresult unipool_pages_add(unipool_pages *pages) {
   page->released = UINT64_MAX;
   page->next = pages->all;
   pages->all = page;
-  pages->bytes += UNIPOOL_PAGE;
+  pages->bytes += pages->page_size;
   return CUDA_SUCCESS;
-}
-
-static CUdeviceptr address_of(const unipool_view *view, size_t slot) {
-  return view->address + slot * UNIPOOL_PAGE;
 }
 
 static CUresult allow(CUdeviceptr address, size_t size, uint64_t devices) {
@@ -57,7 +56,8 @@ static CUresult allow_mapped(const unipool_view *view, uint64_t devices) {
   CUresult result = CUDA_SUCCESS;
   for (size_t start = view->unmapped, end; start < view->length && !result; start = end + 1) {
     for (end = start; end < view->length && view->slots[end];) end++;
-    if (end > start) result = allow(address_of(view, start), (end - start) * UNIPOOL_PAGE, devices);
+    if (end > start)
+      result = allow(unipool_view_address(view, start), (end - start) * view->page_size, devices);
   }
   return result;
 }
@@ -68,7 +68,7 @@ static uint64_t devices_of(const unipool_pages *pages) {
 
 static CUresult unmap_slot(const unipool_view *view, size_t slot) {
   return view->slots[slot] && slot >= view->unmapped
-             ? unipool_cuda.unmap(address_of(view, slot), UNIPOOL_PAGE)
+             ? unipool_cuda.unmap(unipool_view_address(view, slot), view->page_size)
              : CUDA_SUCCESS;
 }
 
@@ -92,7 +92,7 @@ static CUresult unmap(unipool_view **link, bool all) {
     view->slots[slot] = NULL;
   }
   if (remains) return CUDA_SUCCESS;
-  CUresult result = unipool_cuda.address_free(view->address, view->length * UNIPOOL_PAGE);
+  CUresult result = unipool_cuda.address_free(view->address, view->length * view->page_size);
   if (result) return result;
   *link = view->next;
   free(view);
@@ -103,18 +103,20 @@ CUresult unipool_pages_map(unipool_pages *pages, unipool_page *const *chosen, si
                            unipool_view **made) {
   unipool_view *view = calloc(1, sizeof *view + count * sizeof(unipool_page *));
   if (!view) return CUDA_ERROR_OUT_OF_MEMORY;
-  CUresult result = unipool_cuda.address_reserve(&view->address, count * UNIPOOL_PAGE, 0, 0, 0);
+  CUresult result = unipool_cuda.address_reserve(&view->address, count * pages->page_size, 0, 0, 0);
   if (result) {
     free(view);
     return result;
   }
   view->number = ++pages->views_made;
+  view->page_size = pages->page_size;
   view->length = count;
   unipool_view **link = &pages->views;
   while (*link) link = &(*link)->next;
   *link = view;
   for (size_t slot = 0; slot < count; slot++) {
-    result = unipool_cuda.map(address_of(view, slot), UNIPOOL_PAGE, 0, chosen[slot]->handle, 0);
+    result = unipool_cuda.map(unipool_view_address(view, slot), view->page_size, 0,
+                              chosen[slot]->handle, 0);
     if (result) break;
     view->slots[slot] = chosen[slot];
   }
@@ -129,13 +131,13 @@ void unipool_pages_retire_views(unipool_pages *pages, uint64_t passed) {
   pages->passed = unipool_max(pages->passed, passed);
   for (;;) {
     unipool_view **oldest = NULL;
-    size_t slots = 0;
+    size_t empty = 0;
     for (unipool_view **link = &pages->views; *link; link = &(*link)->next) {
       if ((*link)->taken) continue;
-      slots += (*link)->length;
+      empty += (*link)->length * pages->page_size;
       if ((*link)->freed_at < (oldest ? (*oldest)->freed_at : pages->passed)) oldest = link;
     }
-    bool too_many = slots > pages->bytes / UNIPOOL_PAGE * pages->slots_per_page;
+    bool too_many = empty > pages->bytes * pages->slots_per_page;
     if (!too_many || !oldest || unmap(oldest, true)) return;
   }
 }
@@ -143,8 +145,8 @@ void unipool_pages_retire_views(unipool_pages *pages, uint64_t passed) {
 CUresult unipool_pages_trim(unipool_pages *pages, uint64_t keep) {
   uint64_t staying = pages->bytes;
   for (unipool_page *page = pages->all; page; page = page->next) {
-    page->leaving = page->released == UINT64_MAX && staying - UNIPOOL_PAGE >= keep;
-    if (page->leaving) staying -= UNIPOOL_PAGE;
+    page->leaving = page->released == UINT64_MAX && staying - pages->page_size >= keep;
+    if (page->leaving) staying -= pages->page_size;
   }
   CUresult result = CUDA_SUCCESS;
   for (unipool_view **link = &pages->views; *link && !result;) {
@@ -158,7 +160,7 @@ CUresult unipool_pages_trim(unipool_pages *pages, uint64_t keep) {
       link = &page->next;
     } else if (!(result = return_page(page))) {
       *link = page->next;
-      pages->bytes -= UNIPOOL_PAGE;
+      pages->bytes -= pages->page_size;
       free(page);
     }
   }
@@ -188,7 +190,8 @@ static CUresult map_again(unipool_view *view) {
     size_t slot = view->unmapped - 1;
     const unipool_page *page = view->slots[slot];
     if (!page) continue;
-    CUresult result = unipool_cuda.map(address_of(view, slot), UNIPOOL_PAGE, 0, page->handle, 0);
+    CUresult result =
+        unipool_cuda.map(unipool_view_address(view, slot), view->page_size, 0, page->handle, 0);
     if (result) return result;
   }
   return CUDA_SUCCESS;
@@ -198,7 +201,7 @@ CUresult unipool_pages_restore(unipool_pages *pages) {
   CUresult result = CUDA_SUCCESS;
   for (unipool_page *page = pages->all; page && !result; page = page->next) {
     if (page->absent)
-      result = unipool_cuda.page_create(&page->handle, UNIPOOL_PAGE, &pages->properties, 0);
+      result = unipool_cuda.page_create(&page->handle, pages->page_size, &pages->properties, 0);
     page->absent = result;
   }
   for (unipool_view *view = pages->views; view && !result; view = view->next) {

@@ -27,8 +27,9 @@ enum { UNIPOOL_VIEW_REGION_SHIFT = 56 };
 typedef struct unipool_view {
   struct unipool_view *next;
   uint64_t number; /* never used again, unlike its address */
-  size_t length;   /* in slots */
-  size_t taken;    /* units, by the segments that lie in it */
+  size_t page_size;
+  size_t length; /* in slots */
+  size_t taken;  /* units, by the segments that lie in it */
   CUdeviceptr address;
   uint64_t freed_at;     /* a stamp: all work on its former segments was queued before this */
   size_t unmapped;       /* the first so many slots, while its region sleeps */
@@ -36,9 +37,14 @@ typedef struct unipool_view {
   unipool_page *slots[]; /* NULL where a page has been trimmed */
 } unipool_view;
 
+static inline CUdeviceptr unipool_view_address(const unipool_view *view, size_t slot) {
+  return view->address + slot * view->page_size;
+}
+
 /* It starts as zeros, and can be trimmed and opened to peers even so. */
 typedef struct unipool_pages {
   CUmemAllocationProp properties;
+  size_t page_size;
   uint64_t peers; /* a bit for each other device that has access */
   unipool_page *all;
   unipool_view *views;   /* oldest first */
@@ -53,7 +59,8 @@ typedef struct unipool_pages {
 } unipool_pages;
 
 /* CUDA_ERROR_NOT_SUPPORTED if the device cannot map pages. */
-CUresult unipool_pages_init(unipool_pages *pages, int ordinal, size_t slots_per_page);
+CUresult unipool_pages_init(unipool_pages *pages, int ordinal, size_t page_size,
+                            size_t slots_per_page);
 
 /* Takes a page from the device, and puts it first in `all`. */
 CUresult unipool_pages_add(unipool_pages *pages);

@@ -43,6 +43,8 @@
 
 /* Mapping takes the same time at any size, but a lone block keeps a whole page. */
 #define UNIPOOL_PAGE (16 * UNIPOOL_MIB)
+/* A region maps all of its pages at each wake, so they are as large as the pool's own steps. */
+#define UNIPOOL_REGION_PAGE UNIPOOL_GRANULE
 
 /* Markers and events */
 

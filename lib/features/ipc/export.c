@@ -92,9 +92,10 @@ static unipool_status export_pages(const unipool_pool_state *pool, const unipool
   const unipool_view *view = segment->handle;
   uint64_t offset = (uintptr_t)block.ptr - view->address;
   exported->view = view->number;
-  exported->slot = offset / UNIPOOL_PAGE;
-  exported->pages = (offset + block.size - 1) / UNIPOOL_PAGE + 1 - exported->slot;
-  exported->segment = view->address + exported->slot * UNIPOOL_PAGE;
+  exported->page_size = view->page_size;
+  exported->slot = offset / view->page_size;
+  exported->pages = (offset + block.size - 1) / view->page_size + 1 - exported->slot;
+  exported->segment = unipool_view_address(view, exported->slot);
   return UNIPOOL_OK;
 }
 

@@ -114,12 +114,13 @@ static unipool_status import_segment(const unipool_import *import, mapping *adde
                                "mapping another process's memory");
 }
 
-static CUresult map_page(CUdeviceptr address, int descriptor) {
+static CUresult map_page(const mapping *added, uint64_t slot, int descriptor) {
   CUmemGenericAllocationHandle page;
   CUresult result = unipool_cuda.page_import(&page, (void *)(intptr_t)descriptor,
                                              CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
   if (result) return result;
-  result = unipool_cuda.map(address, UNIPOOL_PAGE, 0, page, 0);
+  result = unipool_cuda.map(added->address + slot * added->of.page_size, added->of.page_size, 0,
+                            page, 0);
   unipool_cuda.page_release(page); /* the mapping keeps it */
   return result;
 }
@@ -143,7 +144,7 @@ static unipool_status map_next_pages(int channel, const mapping *added, uint64_t
     return unipool_fail(UNIPOOL_UNAVAILABLE, "the process that sent this GPU memory has ended");
   unipool_status status = check(&answer, request.count);
   for (int index = 0; index < answer.count && !status; index++) {
-    CUresult result = map_page(added->address + *mapped * UNIPOOL_PAGE, answer.descriptors[index]);
+    CUresult result = map_page(added, *mapped, answer.descriptors[index]);
     status = unipool_driver_status(result, "mapping another process's page");
     *mapped += !result;
   }
@@ -152,14 +153,15 @@ static unipool_status map_next_pages(int channel, const mapping *added, uint64_t
 }
 
 static CUresult unmap_pages(const mapping *open, uint64_t mapped) {
+  size_t page = open->of.page_size;
   CUresult result = CUDA_SUCCESS;
   for (uint64_t slot = 0; slot < mapped && !result; slot++)
-    result = unipool_cuda.unmap(open->address + slot * UNIPOOL_PAGE, UNIPOOL_PAGE);
-  return result ? result : unipool_cuda.address_free(open->address, open->of.pages * UNIPOOL_PAGE);
+    result = unipool_cuda.unmap(open->address + slot * page, page);
+  return result ? result : unipool_cuda.address_free(open->address, open->of.pages * page);
 }
 
 static unipool_status import_pages(const unipool_import *import, mapping *added) {
-  size_t size = added->of.pages * UNIPOOL_PAGE;
+  size_t size = added->of.pages * added->of.page_size;
   UNIPOOL_TRY(unipool_driver_status(unipool_cuda.address_reserve(&added->address, size, 0, 0, 0),
                                     "reserving addresses for another process's pages"));
   unipool_status status = UNIPOOL_OK;

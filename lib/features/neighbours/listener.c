@@ -53,8 +53,9 @@ static void fill_report(unipool_pool_state *pool, unipool_report *report) {
   memset(report, 0, sizeof *report);
   report->protocol = UNIPOOL_PROTOCOL;
   report->held = totals.reserved;
-  report->idle = unipool_stats_idle(pool, totals);
-  report->asleep = unipool_stats_asleep(pool).live;
+  unipool_asleep asleep = unipool_stats_asleep(pool);
+  report->idle = unipool_stats_idle(pool, totals, asleep);
+  report->asleep = asleep.live;
   report->reserve = reserve_of(pool);
   report->limit = pool->settings.limit;
   report->refuses = unipool_memory_is_pooled(&pool->memory) && !unipool_consents_to_give();

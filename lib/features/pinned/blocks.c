@@ -57,7 +57,9 @@ void *unipool_adapter_host_try_alloc(size_t size, unipool_owner owner, unipool_h
   unipool_lookup lookup;
   unipool_stream_cache *cache = cache_for(pool, &request, reuse, &home);
   unipool_block *block = from_cache(pool, cache, home, &request, &lookup);
-  return block ? unipool_block_publish(block) : NULL;
+  if (!block) return NULL;
+  unipool_request_mark(block);
+  return unipool_block_publish(block);
 }
 
 /* Unpins what is idle, earlier spills included. The request has just waited for the device. */
@@ -104,6 +106,7 @@ static unipool_status allocate(void **ptr, size_t size, unipool_owner owner,
   unipool_requester = interrupted;
   if (status == UNIPOOL_OUT_OF_MEMORY && !optional) unipool_request_fail(pool, &request);
   if (!status) {
+    unipool_request_mark(block);
     unipool_request_report(pool, block);
     *ptr = unipool_block_publish(block);
   }

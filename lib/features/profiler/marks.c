@@ -35,9 +35,7 @@ uint32_t unipool_mark_here(unipool_owner owner) {
   return combine(unipool_owner_name(owner), unipool_option_value(UNIPOOL_OPTION_SITES));
 }
 
-static int region_here(unipool_owner owner) {
-  return unipool_tag_region(unipool_mark_tag(combine(unipool_owner_name(owner), false)));
-}
+static int region_of(uint32_t mark) { return unipool_tag_region(unipool_mark_tag(mark)); }
 
 void unipool_marks_push(const char *name, int region, unipool_tag_scan *scan) {
   /* Every allocation reads the flag, and a needless write would take it from their caches. */
@@ -57,5 +55,5 @@ unipool_status unipool_pop_tag(void) {
 
 __attribute__((constructor)) static void register_feature(void) {
   unipool_features.profiler.mark = unipool_mark_here;
-  unipool_features.profiler.region = region_here;
+  unipool_features.profiler.region_of = region_of;
 }

@@ -12,9 +12,9 @@ static CUresult copy_pages(unipool_pages *pages, bool to_host, CUstream stream) 
     for (size_t slot = 0; slot < view->length && !result; slot++) {
       unipool_page *page = view->slots[slot];
       if (!page || page->copied) continue;
-      CUdeviceptr address = view->address + slot * UNIPOOL_PAGE;
-      result = to_host ? unipool_cuda.copy_to_host(page->copy, address, UNIPOOL_PAGE, stream)
-                       : unipool_cuda.copy_to_device(address, page->copy, UNIPOOL_PAGE, stream);
+      CUdeviceptr address = unipool_view_address(view, slot);
+      result = to_host ? unipool_cuda.copy_to_host(page->copy, address, pages->page_size, stream)
+                       : unipool_cuda.copy_to_device(address, page->copy, pages->page_size, stream);
       page->copied = true;
     }
   }
@@ -37,12 +37,12 @@ static unipool_status copy(unipool_pages *pages, bool to_host) {
 
 /* A block for each page serves the next sleep too, whatever its size. */
 static unipool_status pin(unipool_region *region, unipool_pages *pages) {
-  size_t count = region->copy_count + pages->bytes / UNIPOOL_PAGE;
+  size_t count = region->copy_count + pages->bytes / pages->page_size;
   void **larger = (void **)realloc((void *)region->copies, count * sizeof(void *));
   if (!larger) return unipool_fail_host_memory();
   region->copies = larger;
   for (unipool_page *page = pages->all; page; page = page->next) {
-    UNIPOOL_TRY(unipool_host_alloc(&page->copy, UNIPOOL_PAGE));
+    UNIPOOL_TRY(unipool_host_alloc(&page->copy, pages->page_size));
     region->copies[region->copy_count++] = page->copy;
   }
   return UNIPOOL_OK;

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "lib/core/api/inspect.h"
 #include "lib/core/sources/choice.h"
 #include "lib/core/support/message.h"
 
@@ -66,12 +67,12 @@ const volatile bool *unipool_adapter_regions_in_use(void) {
 }
 
 int unipool_adapter_current_region(unipool_owner owner) {
-  return UNIPOOL_PEEK(unipool_features.regions.in_use) ? unipool_features.profiler.region(owner)
-                                                       : 0;
+  if (!UNIPOOL_PEEK(unipool_features.regions.in_use)) return 0;
+  return unipool_features.profiler.region_of(unipool_features.profiler.mark(owner));
 }
 
-static int current(unipool_owner owner) {
-  int number = unipool_features.profiler.region(owner);
+static int of_mark(uint32_t mark) {
+  int number = unipool_features.profiler.region_of(mark);
   return regions[number].asleep ? -1 : number;
 }
 
@@ -80,8 +81,18 @@ static unipool_status refuse(int number) {
                       regions[number].name);
 }
 
+unipool_status unipool_adapter_check_awake(const void *address) {
+  int sleeper = last_number;
+  while (sleeper && !regions[sleeper].asleep) sleeper--;
+  unipool_block *block = sleeper ? unipool_claim_around(address) : NULL;
+  if (!block) return UNIPOOL_OK;
+  int number = block->segment->region;
+  unipool_block_publish(block);
+  return regions[number].asleep ? refuse(number) : UNIPOOL_OK;
+}
+
 static unipool_status prepare(unipool_pool_state *pool, unipool_owner owner, int *number) {
-  *number = unipool_features.profiler.region(owner);
+  *number = unipool_adapter_current_region(owner);
   if (regions[*number].asleep) return refuse(*number);
   if (*number <= pool->memory.last_region) return UNIPOOL_OK;
   unipool_slow_path_lock(pool);
@@ -93,7 +104,7 @@ static unipool_status prepare(unipool_pool_state *pool, unipool_owner owner, int
 }
 
 __attribute__((constructor)) static void register_feature(void) {
-  unipool_features.regions.current = current;
+  unipool_features.regions.of_mark = of_mark;
   unipool_features.regions.prepare = prepare;
   unipool_features.regions.refuse = refuse;
 }

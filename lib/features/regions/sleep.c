@@ -141,8 +141,16 @@ static unipool_status fall_asleep(change *now) {
   return status;
 }
 
+/* The flag is set before the memory has left, and another thread's sleep may yet fail. */
+static bool has_fallen_asleep(unipool_region *region) {
+  pthread_mutex_lock(&region->lock);
+  bool asleep = region->asleep;
+  pthread_mutex_unlock(&region->lock);
+  return asleep;
+}
+
 static unipool_status sleep_one(change *now) {
-  if (now->region->asleep) return UNIPOOL_OK;
+  if (has_fallen_asleep(now->region)) return UNIPOOL_OK;
   UNIPOOL_TRY(on_each_device(now, settle));
   pthread_mutex_lock(&now->region->lock);
   unipool_status status = now->region->asleep ? UNIPOOL_OK : fall_asleep(now);

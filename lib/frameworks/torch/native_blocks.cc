@@ -4,7 +4,11 @@ namespace unipool {
 
 void *NativeBlocks::take(const unipool_request &request) {
   void *ptr = region_segments_.provide_for(request, [&] { return plain_segments_.take(request); });
+  // A pool that graphs share keeps its segments in their region, whoever allocates from it.
+  unipool_status status = unipool_adapter_check_awake(ptr);
+  if (status) native_->raw_delete(ptr);
   statistics_.native_changed(request.device);
+  check(status);
   return ptr;
 }
 

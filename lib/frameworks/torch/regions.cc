@@ -88,12 +88,12 @@ void *RegionSegments::take(size_t size) const {
 // Reading the names takes milliseconds and the loader's lock, so it is done once for each caller.
 bool LastingBlocks::is_lasting(const void *caller) {
   if (registering_generators) return true;
-  std::unique_lock<std::mutex> held(lock_);
-  if (auto known = for_blas_.find(caller); known != for_blas_.end()) return known->second;
-  held.unlock();
-  bool for_blas = is_called_for_blas();
-  held.lock();
-  return for_blas_[caller] = for_blas;
+  for (const Caller *known = callers_; known; known = known->next) {
+    if (known->address == caller) return known->for_blas;
+  }
+  auto *added = new Caller{caller, is_called_for_blas(), callers_};
+  while (!callers_.compare_exchange_weak(added->next, added)) continue;
+  return added->for_blas;
 }
 
 c10::DataPtr LastingBlocks::lend(const PrivatePool &pool, const unipool_request &request,

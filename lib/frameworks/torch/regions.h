@@ -2,10 +2,10 @@
 // and what PyTorch keeps for all of its callers stays outside.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <unordered_map>
 
 #include "lib/frameworks/torch/private_pools.h"
 
@@ -77,11 +77,17 @@ class LastingBlocks {
     cudaStream_t stream;
   };
 
+  struct Caller {
+    const void *address;
+    bool for_blas;
+    const Caller *next;
+  };
+
   bool is_lasting(const void *caller);
 
   const volatile bool *const regions_in_use_ = unipool_adapter_regions_in_use();
+  std::atomic<const Caller *> callers_{nullptr};  // a few, which are never removed
   std::mutex lock_;
-  std::unordered_map<const void *, bool> for_blas_;
   std::map<PrivatePool, std::vector<Kept>> kept_;
 };
 

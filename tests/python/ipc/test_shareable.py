@@ -128,6 +128,7 @@ def test_an_array_in_a_region_is_shared_after_a_wake_too():
 
         @unipool.region("weights")
         def make():
+            _core.allocate(52 * MiB, 0, None)  # so that the array lies far into its page
             array = cupy.empty((512, 512), "float32")
             assert unipool.sleep() == unipool.wake() > 0
             return array

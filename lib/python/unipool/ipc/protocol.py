@@ -16,6 +16,7 @@ class Export(ctypes.Structure):
         ("view", ctypes.c_uint64),
         ("slot", ctypes.c_uint64),
         ("pages", ctypes.c_uint64),
+        ("page_size", ctypes.c_uint64),
     )
 
 
