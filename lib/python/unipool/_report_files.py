@@ -13,11 +13,12 @@ DEFAULT = "memory.html"
 # Every process of a job inherits it, so that a page replaces only those of earlier jobs.
 _JOB = "_UNIPOOL_JOB"
 _OPENING = "<!DOCTYPE html><!-- unipool report "
-# Each launcher's variables for a process's rank, and for the number of ranks.
+# Each launcher's variables for a process's rank, and for the number of ranks, as in choice.c.
 _RANKS = {
     "RANK": "WORLD_SIZE",
     "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
     "PMI_RANK": "PMI_SIZE",
+    "MV2_COMM_WORLD_RANK": "MV2_COMM_WORLD_SIZE",
     "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
 }
 

@@ -101,6 +101,21 @@ def test_each_rank_process_and_device_gets_a_page_and_a_launcher_gets_none(tmp_p
     assert "no report" not in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("rank", "count"),
+    [
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("PMI_RANK", "PMI_SIZE"),
+        ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ],
+)
+def test_the_core_and_the_report_both_know_a_launchers_rank(tmp_path, rank, count):
+    ending = "import unipool; print(unipool.stats().source)"
+    assert output(run(tmp_path, ending, **{rank: "3", count: "4"})) == "mapped\n"
+    assert pages(tmp_path) == ["memory.rank3.html"]
+
+
 def test_a_job_that_uses_no_gpu_is_told_so(tmp_path):
     source = "import os; os.environ.clear()"
     result = command("run", "--report", "on", "-c", source, cwd=tmp_path, **FAKE_DRIVER)
