@@ -13,6 +13,9 @@ _INVALID_ARGUMENT = 2
 INVALID_POINTER = 3
 _INVALID_DEVICE = 4
 UNSUPPORTED = 6
+# As in the core's parse.c.
+ON_WORDS = ("on", "1", "yes", "true")
+OFF_WORDS = ("off", "0", "no", "false", "none")
 
 
 class Error(RuntimeError):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 
 from . import _prompt
-from ._core import check, library
+from ._core import OFF_WORDS, check, library
 from ._imports import MODULES
 from .intercept import routing
 
@@ -37,7 +37,7 @@ def is_switch(name: str) -> bool:
 
 def excluded() -> set[str]:
     words = set(get("exclude").lower().replace(",", " ").split())
-    return set() if words <= {"none", "off", "no", "false", "0"} else words
+    return set() if words.issubset(OFF_WORDS) else words
 
 
 def _set(name: str, value: object) -> None:

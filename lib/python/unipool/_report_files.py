@@ -57,7 +57,7 @@ def check(path: str) -> None:
 
 def prepare(path: str) -> str:
     """Checks the option, and gives its absolute path, since the job may change its folder."""
-    if path.lower() in ("on", "1", "yes", "true"):
+    if path.lower() in _core.ON_WORDS:
         path = DEFAULT
     path = os.path.abspath(os.path.expanduser(path))
     check(path)

@@ -6,7 +6,7 @@ import sys
 import pytest
 from helpers import FAKE_DRIVER, command, output, python
 
-from unipool import _options
+from unipool import _core, _options
 
 INSTALLED = "import sys; print('unipool.frameworks' in sys.modules)"
 
@@ -79,6 +79,13 @@ def test_every_option_is_a_flag(tmp_path):
         f"BUILD_DIR={tmp_path}/b",
         "POISON=on",
     }
+
+
+@pytest.mark.parametrize("word", [*_core.ON_WORDS, *_core.OFF_WORDS])
+def test_a_switch_and_the_report_take_the_same_words(tmp_path, word):
+    source = "from unipool._options import is_on; print(is_on('poison'), is_on('report'))"
+    printed = output(command("run", "--poison", word, "--report", word, "-c", source, cwd=tmp_path))
+    assert printed.split() == [str(word in _core.ON_WORDS)] * 2
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from .. import _core, _options
 
 USAGE = "unipool run [--OPTION VALUE ...] (command | script.py | -m module) [arguments ...]"
 
-_SWITCH_WORDS = ("on", "1", "yes", "true", "off", "0", "no", "false", "none", "auto")
+_SWITCH_WORDS = (*_core.ON_WORDS, *_core.OFF_WORDS)
 _PATHS = ("trace", "report", "build_dir")
 _HELP = {
     "limit": "the most that the pool may hand out, as in 20G or 80%%",
@@ -33,8 +33,10 @@ def _needs_no_value(option: str) -> bool:
 def _is_value(option: str, word: str) -> bool:
     """Whether `word` belongs to the flag before it, rather than to the command."""
     if option == "report":
-        return word.lower().endswith(".html") or word.lower() in ("on", "off")
-    return word.lower() in _SWITCH_WORDS if _options.is_switch(option) else word[:2] != "--"
+        return word.lower().endswith(".html") or word.lower() in _SWITCH_WORDS
+    return (
+        word.lower() in (*_SWITCH_WORDS, "auto") if _options.is_switch(option) else word[:2] != "--"
+    )
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

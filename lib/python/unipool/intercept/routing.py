@@ -6,7 +6,7 @@ import os
 import sys
 
 from .. import _imports
-from .._core import last_error, library
+from .._core import ON_WORDS, last_error, library
 from . import retry
 
 # The values of unipool_route_kind, which route.h explains.
@@ -15,7 +15,7 @@ RUNTIME, BINDINGS = LIBRARIES = ("cudart", "cuda.bindings")
 # A PyTorch that is excluded allocates through the shared runtime, and is to be left alone.
 _EXCLUDE_THE_RUNTIME = {RUNTIME, "torch"}
 TOO_LATE = "it started before unipool.install()"
-_NOT_LIBRARY_NAMES = {"auto", "default", "on", "yes", "true", "1", *_imports.MODULES, *LIBRARIES}
+_NOT_LIBRARY_NAMES = {"auto", "default", *ON_WORDS, *_imports.MODULES, *LIBRARIES}
 
 library.unipool_adapter_route_name.restype = ctypes.c_char_p
 library.unipool_adapter_route_is_on.restype = ctypes.c_bool
