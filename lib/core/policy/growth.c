@@ -25,7 +25,7 @@ static size_t shared_segment_size(const unipool_pool_state *pool, const unipool_
  * gets a segment with room for more of its size. */
 static bool shares_a_segment(const unipool_pool_state *pool, const unipool_lookup *lookup) {
   size_t size = lookup->size;
-  if (pool->memory.on_the_host && !pool->settings.limit) return size <= UNIPOOL_LARGEST_SMALL;
+  if (unipool_host_rounds(pool)) return size <= UNIPOOL_LARGEST_SMALL;
   if (size <= UNIPOOL_LARGEST_MEDIUM) return true;
   if (size >= UNIPOOL_GRANULE || source_for(pool, lookup) != &unipool_pool_source) return false;
   unipool_totals totals = unipool_memory_totals(&pool->memory);

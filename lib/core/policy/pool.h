@@ -95,6 +95,12 @@ static inline uint64_t unipool_pool_devices(const unipool_pool_state *pool) {
   return pool->order.devices | (pool->memory.on_the_host ? unipool_devices_in_use() : 0);
 }
 
+/* Unpinning waits for the GPU, so rising sizes would each leave a segment behind. Unless a limit
+ * bounds that, a block that is not small takes a whole segment of a power of two, as natively. */
+static inline bool unipool_host_rounds(const unipool_pool_state *pool) {
+  return pool->memory.on_the_host && !UNIPOOL_PEEK(pool->settings.limit);
+}
+
 /* Synchronizing the primary context releases all confined memory. So nothing is confined if another
  * device or context may use it. No synchronization releases mapped pages. */
 static inline bool unipool_pool_confines(const unipool_pool_state *pool) {

@@ -8,12 +8,6 @@
 /* The frameworks' large blocks start on a page, which a file opened with O_DIRECT needs. */
 enum { UNIPOOL_HOST_PAGE = 4096 };
 
-/* Unpinning waits for the GPU, so rising sizes would each leave a segment behind. Unless a limit
- * bounds that, a block that is not small takes a whole segment of a power of two, as natively. */
-static inline bool unipool_host_rounds(const unipool_pool_state *pool) {
-  return !UNIPOOL_PEEK(pool->settings.limit);
-}
-
 /* In a process with no context, it starts the device `otherwise`. */
 unipool_status unipool_start_host(unipool_pool_state **pool, int otherwise);
 
