@@ -100,7 +100,10 @@ def holders(
     With the option `profile`, `at` may be "peak", and `by` may be "module" or "kind".
     """
     from .profiler.holders import read
+    from .profiler.models import survey_all
 
+    if by != "line":
+        survey_all()
     return read(device, at, by, depth)
 
 

@@ -160,8 +160,6 @@ def read(device: int | str | None, at: str, by: str, depth: int) -> Holders:
         _core.check(_core.library.unipool_visit_holders(number, depth, visit, None))
         return Holders(found)
     profile.check_started("the peak" if at == "peak" else f"a block's {by}")
-    if by != "line":
-        models.survey_all()
     if by == "module":
         modules.update(models.names())
     _core.check(

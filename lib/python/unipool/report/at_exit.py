@@ -38,7 +38,7 @@ def _find(device: int, ending: str) -> Findings:
     rank = _report_files.rank()
     return Findings(
         title=", ".join(filter(None, [program, rank and f"rank {rank}", f"GPU {device}"])),
-        timeline=timeline.timeline(device),
+        timeline=timeline.timeline(device),  # first, since its survey serves the holders too
         holders={by: holders.read(device, "peak", by, depth) for by, depth in DEPTHS.items()},
         failure=_last_failure(device, stats.failures),
         ending=ending,
