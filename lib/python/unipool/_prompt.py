@@ -31,7 +31,6 @@ _RESIDENT = (
 _SHELL_STARTS = ("launch_instance", "interactive_console")
 
 _watching = False
-_for_a_prompt: list[Callable[[], None]] = []
 
 
 def _is_work(frame: FrameType) -> bool:
@@ -93,19 +92,13 @@ def _start() -> None:
         _thread.start_new_thread(_poll, ())
 
 
-def _call_those_waiting() -> None:
-    while _for_a_prompt:
-        _for_a_prompt.pop()()
-
-
 def when_interactive(callback: Callable[[], None]) -> None:
     """Calls back once the process has a prompt or will get one, and so never in a script."""
-    _for_a_prompt.append(callback)
     if hasattr(sys, "ps1") or sys.flags.inspect or (sys.argv == [""] and os.isatty(0)):
-        _call_those_waiting()
+        callback()
     else:
         # `unipool run` installs before IPython starts. Only a shell that starts loads this.
-        when_imported("IPython.extensions.storemagic", _call_those_waiting)
+        when_imported("IPython.extensions.storemagic", callback)
 
 
 def watch() -> None:
