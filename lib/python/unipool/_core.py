@@ -153,6 +153,15 @@ def owner_stats(device: int, index: int) -> OwnerStats:
     return stats
 
 
+def owners(device: int) -> list[OwnerStats]:
+    found: list[OwnerStats] = []
+    try:
+        while True:
+            found.append(owner_stats(device, len(found)))
+    except ValueError:  # past the last owner
+        return found
+
+
 def current_device() -> int:
     device = c_int()
     check(library.unipool_adapter_current_device(byref(device)))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 from dataclasses import dataclass, field
 
 from . import _core, frameworks
@@ -109,13 +107,11 @@ class Stats:
 def read(device: int) -> Stats:
     pool = _core.pool_stats(device)
     usage, spilled_by = {}, {}
-    with contextlib.suppress(ValueError):  # past the last owner
-        for index in itertools.count():
-            owner = _core.owner_stats(device, index)
-            if index or owner.allocated_peak:
-                usage[owner.name.decode()] = (owner.allocated, owner.allocated_peak)
-            if owner.spilled:
-                spilled_by[owner.name.decode()] = owner.spilled
+    for index, owner in enumerate(_core.owners(device)):
+        if index or owner.allocated_peak:
+            usage[owner.name.decode()] = (owner.allocated, owner.allocated_peak)
+        if owner.spilled:
+            spilled_by[owner.name.decode()] = owner.spilled
     on_device = device != _core.HOST
     has_host = on_device and _core.library.unipool_adapter_host_in_use()
     unrouted = frameworks.unrouted_usage(device) if on_device else {}

@@ -1,8 +1,6 @@
 """A pool's use over time and at its peak, from this process's profile or from a stored trace."""
 
-import contextlib
 import ctypes
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from ctypes import c_size_t, c_uint64
@@ -39,12 +37,6 @@ class _Point(ctypes.Structure):
     )
 
 
-def _owners(device: int) -> Iterator[str]:
-    with contextlib.suppress(ValueError):  # past the last owner
-        for index in itertools.count():
-            yield _core.owner_stats(device, index).name.decode()
-
-
 def _series(names: Iterable[str], rows: Iterable[Iterable[int]]) -> dict[str, list[int]]:
     columns = zip(names, zip(*rows, strict=True), strict=False)
     return {name: list(column) for name, column in columns if any(column)}
@@ -58,13 +50,14 @@ def timeline(device: int | str | None = None) -> Timeline:
     room, count = (_Point * MOST_POINTS)(), c_size_t()
     _core.check(_core.library.unipool_adapter_read_timeline(number, room, ctypes.byref(count)))
     points = room[: count.value]
+    owners = [owner.name.decode() for owner in _core.owners(number)]
     by_kind = _series(models.KINDS, (point.kinds for point in points))
     return Timeline(
         seconds=[point.nanoseconds / 1e9 for point in points],
         live=[point.live for point in points],
         held=[point.held for point in points],
         device=[] if number == _core.HOST else [point.device for point in points],
-        by_framework=_series(_owners(number), (point.owners for point in points)),
+        by_framework=_series(owners, (point.owners for point in points)),
         by_kind=by_kind if by_kind.keys() - {"other"} else {},
     )
 
