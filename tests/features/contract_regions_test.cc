@@ -112,19 +112,30 @@ TEST_F(Regions, EachOfTwoSleepsReturnsOnlyOnceTheMemoryHasLeft) {
 }
 
 TEST_F(Regions, AWakeOverTheLimitLeavesTheRegionAsleepAndWhole) {
-  MUST(wrap_set_option("limit", "80MiB"));
-  void *ptr = alloc_in("weights", 64 * kMiB, a);
+  MUST(wrap_set_option("limit", "160MiB"));
+  void *ptr = alloc_in("weights", 128 * kMiB, a);
   put(ptr, 7, a);
   sleep("weights");
-  void *other = alloc(32 * kMiB, a);
+  void *other = alloc(128 * kMiB, a);
   const uint64_t reserved = stats().reserved;
   EXPECT_EQ(unipool_wake("weights", nullptr), UNIPOOL_OUT_OF_MEMORY);
-  EXPECT_MENTIONS(unipool_last_error(), "CUDA out of memory. Tried to allocate 64");
+  EXPECT_MENTIONS(unipool_last_error(), "CUDA out of memory. Tried to allocate 128");
   EXPECT_MENTIONS(unipool_last_error(), "\"weights\" stays asleep");
   EXPECT_EQ(stats().reserved, reserved);
   release(other, a);
-  EXPECT_EQ(wake("weights"), 64 * kMiB);
-  EXPECT_LE(stats().reserved, 80 * kMiB);
+  EXPECT_EQ(wake("weights"), 128 * kMiB);
+  EXPECT_LE(stats().reserved, 160 * kMiB);
+  EXPECT_EQ(get(ptr, a), 7U);
+}
+
+TEST_F(Regions, WhatTheLimitAdmittedWakesThoughItsPagesExceedIt) {
+  MUST(wrap_set_option("limit", "80MiB"));
+  void *ptr = alloc_in("weights", 70 * kMiB, a);
+  put(ptr, 7, a);
+  EXPECT_EQ(sleep("weights"), 96 * kMiB);
+  release(alloc(64 * kMiB, a), a);
+  EXPECT_EQ(wake("weights"), 96 * kMiB);
+  EXPECT_EQ(stats().reserved, 96 * kMiB);
   EXPECT_EQ(get(ptr, a), 7U);
 }
 

@@ -16,6 +16,7 @@ static const unipool_source *source_for(const unipool_pool_state *pool,
 static size_t shared_segment_size(const unipool_pool_state *pool, const unipool_lookup *lookup) {
   size_t size = lookup->size;
   uint64_t share = pool->settings.limit / UNIPOOL_SHARED_SEGMENTS_PER_LIMIT;
+  /* Half of a region's page, so that its small and medium blocks can share one. */
   uint64_t step = lookup->region ? UNIPOOL_PAGE : unipool_memory_step(&pool->memory);
   if (pool->settings.limit && share < step) return unipool_max(share / size, 1) * size;
   return size <= UNIPOOL_LARGEST_SMALL ? step : unipool_round_up(step, size);
@@ -79,6 +80,12 @@ static uint64_t most_reserved(const unipool_pool_state *pool) {
   return limit ? unipool_round_up(limit, UNIPOOL_GRANULE) + UNIPOOL_GRANULE : UINT64_MAX;
 }
 
+/* Pages that are partly idle may exceed that by a little, at a last try. */
+static bool limit_allows_pages(const unipool_pool_state *pool, uint64_t reserved) {
+  return unipool_excess(reserved, most_reserved(pool)) <=
+         pool->settings.limit / UNIPOOL_LIMIT_SLACK_PART;
+}
+
 /* We cannot see other pools' idle memory. A plain allocation uses it, or fails at once. */
 static bool plain_memory_fits(uint64_t bytes) {
   CUdeviceptr address = 0;
@@ -93,10 +100,9 @@ static bool has_room(const unipool_pool_state *pool, unipool_totals totals,
   uint64_t growth = unipool_confined_growth(memory, totals, segment, own);
   if (!growth) return true;
   /* The driver may yet fill the holes of its pool. For pages the growth is exact. */
-  uint64_t over = unipool_excess(totals.reserved + growth, most_reserved(pool));
-  if (over && effort != UNIPOOL_LAST_TRY) return false;
-  if (over > pool->settings.limit / UNIPOOL_LIMIT_SLACK_PART && segment->source->place)
-    return false;
+  uint64_t reserved = totals.reserved + growth;
+  if (reserved > most_reserved(pool) && effort != UNIPOOL_LAST_TRY) return false;
+  if (segment->source->place && !limit_allows_pages(pool, reserved)) return false;
   if (memory->managed || growth <= unipool_memory_room(memory)) return true;
   return effort == UNIPOOL_LAST_TRY &&
          (!unipool_memory_is_pooled(memory) || plain_memory_fits(growth));
@@ -241,5 +247,18 @@ bool unipool_growth_count_plain(unipool_pool_state *pool, size_t size, unipool_e
   if (allowed) pool->memory.plain += size;
   unipool_slow_path_unlock(pool);
   unipool_scope_leave(&scope);
+  return allowed;
+}
+
+bool unipool_growth_count_pages(unipool_pool_state *pool, const unipool_pages *pages,
+                                unipool_effort effort) {
+  unipool_slow_path_lock(pool);
+  unipool_totals totals = unipool_memory_totals(&pool->memory);
+  uint64_t reserved = totals.reserved + pages->bytes;
+  bool allowed = limit_allows(pool, totals.used, pages->in_segments, effort) &&
+                 (effort == UNIPOOL_LAST_TRY ? limit_allows_pages(pool, reserved)
+                                             : reserved <= most_reserved(pool));
+  if (allowed) pool->memory.plain += pages->bytes;
+  unipool_slow_path_unlock(pool);
   return allowed;
 }

@@ -20,4 +20,8 @@ unipool_block *unipool_grow_without_driver(unipool_pool_state *pool, const unipo
 /* Counts plain memory that is about to be taken, if the limit allows it. Needs no scope. */
 bool unipool_growth_count_plain(unipool_pool_state *pool, size_t size, unipool_effort effort);
 
+/* The same for a waking region's pages, by the rules that admitted their segments. In a scope. */
+bool unipool_growth_count_pages(unipool_pool_state *pool, const unipool_pages *pages,
+                                unipool_effort effort);
+
 #endif /* UNIPOOL_CORE_POLICY_GROWTH_H_ */

@@ -168,7 +168,7 @@ static unipool_status restore(change *now, unipool_pool_state *pool, unipool_pag
   now->short_of_room = pool;
   now->wanted = bytes;
   if ((now->effort != UNIPOOL_LAST_TRY && bytes > unipool_memory_room(&pool->memory)) ||
-      !unipool_growth_count_plain(pool, bytes, now->effort))
+      !unipool_growth_count_pages(pool, pages, now->effort))
     return UNIPOOL_OUT_OF_MEMORY;
   now->counted[pool->device->ordinal] = bytes;
   return under_lock(pool, unipool_pages_restore, pages, "mapping a region");

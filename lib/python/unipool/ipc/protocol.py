@@ -27,7 +27,7 @@ class Handle(ctypes.Structure):
     """Names some of the sender's memory. Whoever holds one may ask the sender for all of it."""
 
     NAME = b"unipool"
-    MARK = NAME + b"2"  # the digit changes with the layout
+    MARK = NAME + b"3"  # the digit changes with the layout
     _fields_ = (
         ("mark", ctypes.c_char * len(MARK)),
         ("sender", ctypes.c_char * 48),  # the name of its socket
